@@ -1,0 +1,96 @@
+//! One B+tree node in each engine, as a chain's whole step: copy, checksum and search. And the
+//! time to compile, for our function and for the worst programs that we know.
+
+use std::hint::black_box;
+use std::time::Duration;
+
+use criterion::Criterion;
+use downstack_chain::{Budget, Chain, Engine, FileMap, Native, Reads, Reply, Runner};
+use downstack_nvme::pdu::crc32c;
+use downstack_policy::Read;
+use downstack_pushdown::btree::{self, Lookup, NodeHeader, Query};
+use downstack_sandbox::INSTRUCTIONS_MAX;
+use downstack_testkit::asm::{EXIT, Slot, add_register, jump_if_below, store};
+use downstack_testkit::{compile, object};
+use zerocopy::{FromZeros, IntoBytes};
+
+const ENTRY_BYTES: usize = 24;
+
+/// A full leaf of 16-byte keys and 8-byte values, and a query for each key.
+fn leaf(node_bytes: usize) -> (Vec<u8>, Vec<Vec<u8>>) {
+    let count = (node_bytes - size_of::<NodeHeader>()) / (ENTRY_BYTES + 4);
+    let header = NodeHeader { count: (count as u16).into(), ..NodeHeader::new_zeroed() };
+    let (mut node, mut queries) = (vec![0; node_bytes], Vec::new());
+    node[..size_of_val(&header)].copy_from_slice(header.as_bytes());
+    for index in 0..count {
+        let (key, start) =
+            (format!("{:016x}", (index as u64) << 36), node_bytes - (index + 1) * ENTRY_BYTES);
+        node[start..][..key.len()].copy_from_slice(key.as_bytes());
+        node[size_of_val(&header) + index * 4..][..4]
+            .copy_from_slice(&btree::slot(start as u32, 16, false).to_le_bytes());
+        queries.extend(Query::new_zeroed().fill(0, 0, key.as_bytes()).map(<[u8]>::to_vec));
+    }
+    let checksum = crc32c(&node[4..]);
+    node[..4].copy_from_slice(&checksum.to_le_bytes());
+    (node, queries)
+}
+
+fn steps(criterion: &mut Criterion) {
+    let engines: [(&str, &dyn Engine); 2] =
+        [("native", &Native::of::<Lookup>()), ("sandbox", &compile(downstack_objects::BTREE))];
+    for node_bytes in [512, 4096] {
+        let ((node, queries), file) = (leaf(node_bytes), FileMap::whole(node_bytes as u64));
+        let reads = Reads::new(&[Read { file: 0, offset: 0, len: node_bytes as u32 }])
+            .expect("it is one read");
+        for (name, engine) in engines {
+            let (mut runner, mut chain, mut queries) =
+                (Runner::new().expect("there is memory"), Chain::default(), queries.iter().cycle());
+            criterion.bench_function(&format!("step/{node_bytes} B node/{name}"), |bencher| {
+                bencher.iter(|| {
+                    chain
+                        .start(reads, queries.next().expect("they cycle"), Budget::MAX)
+                        .expect("the query fits");
+                    chain.locate(&[&file]).expect("the node is in the file");
+                    let reply = chain.step(&mut runner, engine, Duration::ZERO, |_, input| {
+                        input.copy_from_slice(&node)
+                    });
+                    assert!(matches!(
+                        black_box(reply),
+                        Some(Reply::Done { code: btree::FOUND, .. })
+                    ));
+                });
+            });
+        }
+    }
+}
+
+fn compiling(criterion: &mut Criterion) {
+    let longest = |slot: &dyn Fn(usize) -> Slot| {
+        object(&(0..INSTRUCTIONS_MAX - 1).map(slot).chain([EXIT]).collect::<Vec<_>>())
+    };
+    let register = |at: usize| (at % 9) as u8;
+    let tangle = |at: usize| match at % 2 {
+        0 => add_register(register(at), register(at / 2)),
+        _ => jump_if_below(
+            register(at),
+            register(at + 4),
+            (at * 7919 % INSTRUCTIONS_MAX) as i16 - at as i16 - 1,
+        ),
+    };
+    let mut group = criterion.benchmark_group("compile");
+    group.sample_size(10);
+    for (name, object) in [
+        ("btree", downstack_objects::BTREE.to_vec()),
+        ("longest, all stores", longest(&|at| store(register(at), 8, register(at + 1)))),
+        ("longest, tangled branches", longest(&tangle)),
+    ] {
+        group.bench_function(name, |bencher| bencher.iter(|| compile(&object)));
+    }
+}
+
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    steps(&mut criterion);
+    compiling(&mut criterion);
+    criterion.final_summary();
+}

@@ -1,0 +1,1 @@
+//! Criterion benchmarks, in `benches/`. Run them with `cargo bench --package downstack-benches`.

@@ -1,0 +1,86 @@
+//! `downstack bench io`.
+
+use std::cell::Cell;
+
+use anyhow::{Result, ensure};
+use downstack_client::{Contents, DISPOSABLE_MARK};
+use downstack_control::Size;
+
+use super::{Load, Report};
+
+const SIZE_MAX: Size = Size(64 << 20);
+const IN_FLIGHT_MAX: Size = Size(1 << 30);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    load: Load,
+    /// What to do, and where
+    #[arg(long, default_value = "randread")]
+    pattern: Pattern,
+    /// The size of each read or write
+    #[arg(long, default_value = "4KiB")]
+    size: Size,
+    /// Write to a namespace that holds something, destroying it
+    #[arg(long)]
+    force: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Pattern {
+    Randread,
+    Randwrite,
+    Read,
+    Write,
+}
+
+impl Args {
+    pub(super) fn run(self) -> Result<Report> {
+        let blocking = self.load.connect()?;
+        let (disk, Size(size)) = (blocking.as_async().clone(), self.size);
+        let (block, most) = (disk.block_size(), SIZE_MAX.min(Size(disk.size())));
+        ensure!(
+            size > 0 && size.is_multiple_of(block.into()) && self.size <= most,
+            "--size must be a multiple of the block size, {block}, up to {most}"
+        );
+        ensure!(
+            size * u64::from(self.load.depth) <= IN_FLIGHT_MAX.0,
+            "--size times --depth may be at most {IN_FLIGHT_MAX}"
+        );
+        let writes = matches!(self.pattern, Pattern::Randwrite | Pattern::Write);
+        ensure!(!writes || !disk.is_read_only(), "the namespace is read-only for this host");
+        if writes && !self.force {
+            let contents = blocking.block_on(disk.contents())?;
+            ensure!(
+                contents == Contents::Blank,
+                "the namespace holds {contents}, which writing would destroy; --force overwrites it"
+            );
+        }
+
+        let (places, next, data) =
+            (disk.size() / size, Cell::new(0), filler(if writes { size as usize } else { 0 }));
+        let random = matches!(self.pattern, Pattern::Randread | Pattern::Randwrite);
+        let mut report = self.load.measure(&blocking, async move || {
+            let place = if random {
+                fastrand::u64(..places)
+            } else {
+                next.replace((next.get() + 1) % places)
+            };
+            match writes {
+                true => Ok(disk.write(place * size, &data).await.map(|()| 0)?),
+                false => Ok(disk.read(place * size, size as usize).await.map(|_| 1)?),
+            }
+        })?;
+        report.mib_per_second = Some(report.ops_per_second * size as f64 / f64::from(1 << 20));
+        Ok(report)
+    }
+}
+
+/// Random bytes, marked in each sector so that the next run knows that it may overwrite them.
+fn filler(len: usize) -> Vec<u8> {
+    let mut data = vec![0; len];
+    fastrand::fill(&mut data);
+    data.chunks_mut(512)
+        .for_each(|sector| sector[..DISPOSABLE_MARK.len()].copy_from_slice(&DISPOSABLE_MARK));
+    data
+}

@@ -1,0 +1,52 @@
+//! `downstack bench kv`.
+
+use std::cell::Cell;
+
+use anyhow::{Context, Result, ensure};
+use downstack_client::Place;
+
+use super::{Load, Report};
+use crate::output::note;
+
+/// Enough keys that the leaves they are in do not fit in a processor's cache.
+const KEYS_MAX: usize = 1 << 20;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    load: Load,
+    /// Walk the tree here, with a round trip for each level
+    #[arg(long)]
+    plain: bool,
+}
+
+impl Args {
+    pub(super) fn run(self) -> Result<Report> {
+        let disk = self.load.connect()?;
+        let pushed_down = !self.plain && disk.as_async().offers_pushdown();
+        if !self.plain && !pushed_down {
+            note("the target does not offer pushdown to this host, so this measures plain reads");
+        }
+        let store = crate::kv::open(&disk)?.with_place(if pushed_down {
+            Place::Target
+        } else {
+            Place::Client
+        });
+        let mut sample = disk.block_on(store.sample_keys(KEYS_MAX))?;
+        ensure!(!sample.is_empty(), "the store has no keys to look up");
+        fastrand::shuffle(&mut sample);
+        // Copied in the order of use, so that fetching the next key costs the client no cache miss.
+        let keys: Vec<Vec<u8>> = sample.iter().map(Vec::clone).collect();
+        drop(sample);
+
+        let next = Cell::new(0);
+        let mut report = self.load.measure(&disk, async move || {
+            let key = &keys[next.replace((next.get() + 1) % keys.len())];
+            let lookup = store.look_up(key).await?;
+            lookup.value.context("a key has vanished: was another store loaded meanwhile?")?;
+            Ok(lookup.reads)
+        })?;
+        report.pushed_down = Some(pushed_down);
+        Ok(report)
+    }
+}

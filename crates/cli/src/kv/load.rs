@@ -1,0 +1,50 @@
+//! `downstack kv load`.
+
+use anyhow::{Result, ensure};
+use downstack_control::Size;
+use downstack_kv::{Overwrite, check_destination};
+
+use super::table::{Source, with_flag};
+use crate::Verdict;
+use crate::connect::Connection;
+use crate::output::{Output, Progress, Unit};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    source: Source,
+    /// The size of the tree's nodes: a power of two from 512 to 64KiB
+    #[arg(long, value_name = "BYTES", default_value = "4096")]
+    node_size: Size,
+    /// Overwrite a namespace that holds something other than a store
+    #[arg(long)]
+    force: bool,
+    /// Load a file that has no rows, which empties the store
+    #[arg(long)]
+    allow_empty: bool,
+}
+
+impl Args {
+    pub(super) fn run(self, output: Output) -> Result<Verdict> {
+        let disk = self.connection.open()?;
+        let overwrite = if self.force { Overwrite::Anything } else { Overwrite::StoreOnly };
+        disk.block_on(check_destination(disk.as_async(), overwrite)).map_err(with_flag)?;
+
+        let table = self.source.read(self.node_size.0)?;
+        // More often than not this is a pipe whose other end has failed.
+        ensure!(
+            table.info().keys > 0 || self.allow_empty,
+            "{} has no rows; to load an empty store, use --allow-empty",
+            self.source.name()
+        );
+
+        let writing = Progress::new("writing", Unit::Bytes, Some(table.info().size));
+        let loaded = disk.block_on(
+            table.load(disk.as_async(), overwrite, |bytes| writing.bar.set_position(bytes)),
+        );
+        drop(writing);
+        super::describe(output, "loaded ", loaded.map_err(with_flag)?)
+    }
+}

@@ -1,0 +1,59 @@
+//! `downstack kv`.
+
+mod get;
+mod load;
+mod table;
+mod verify;
+
+use anyhow::{Result, anyhow};
+use downstack_client::blocking::Namespace;
+use downstack_control::Size;
+use downstack_kv::{Error, Info, Store};
+use serde_json::json;
+
+use crate::Verdict;
+use crate::connect::Connection;
+use crate::output::Output;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Build a store from a TSV or CSV file, atomically replacing any that is there
+    ///
+    /// Only one load may run on a namespace at a time.
+    Load(load::Args),
+    /// Print the value of each key, one a line; exit with 1 if any is absent
+    Get(get::Args),
+    /// Check a store against a file, with pushdown and without; exit with 1 if they differ
+    Verify(verify::Args),
+    /// Describe the store
+    Info(Connection),
+}
+
+impl Command {
+    pub(crate) fn run(self, output: Output) -> Result<Verdict> {
+        match self {
+            Self::Load(args) => args.run(output),
+            Self::Get(args) => args.run(output),
+            Self::Verify(args) => args.run(output),
+            Self::Info(connection) => describe(output, "", open(&connection.open()?)?.info()),
+        }
+    }
+}
+
+pub(crate) fn open(disk: &Namespace) -> Result<Store> {
+    disk.block_on(Store::open(disk.as_async().clone())).map_err(|error| match error {
+        Error::NoStore => anyhow!("{error}; make one with `downstack kv load`"),
+        error => error.into(),
+    })
+}
+
+fn describe(output: Output, verb: &str, info: Info) -> Result<Verdict> {
+    let Info { keys, height, node_size, size, .. } = info;
+    let json = json!({ "keys": keys, "height": height, "node_size": node_size, "bytes": size });
+    let (size, node) = (Size(size), Size(node_size.into()));
+    output.result(
+        &json,
+        format_args!("{verb}{keys} keys: {size} in a tree of height {height} with {node} nodes"),
+    )?;
+    Ok(Verdict::Yes)
+}

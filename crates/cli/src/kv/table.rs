@@ -1,0 +1,145 @@
+//! The flags that say how to read a file of keys and values, and the reading of it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use downstack_kv::input::{Column, Format, Reader};
+use downstack_kv::{BuildOptions, Builder, Duplicates, Error, KEY_BYTES_MAX, Table};
+
+use crate::output::{Progress, Unit, note};
+
+const HEADING: &str = "Reading the file";
+
+#[derive(clap::Args)]
+pub(super) struct Source {
+    /// A TSV or CSV file with a key and a value in each row, in any order; - is standard input
+    file: PathBuf,
+    /// What separates the columns: one character, or `tab` [default: detected]
+    #[arg(long, value_name = "CHAR", value_parser = delimiter, help_heading = HEADING)]
+    delimiter: Option<u8>,
+    /// The first row names the columns [default: detected]
+    #[arg(long, conflicts_with = "no_header", help_heading = HEADING)]
+    header: bool,
+    /// The first row is data
+    #[arg(long, help_heading = HEADING)]
+    no_header: bool,
+    /// Quotes are part of the data
+    #[arg(long, help_heading = HEADING)]
+    no_quotes: bool,
+    /// Drop the spaces around each field
+    #[arg(long, conflicts_with = "no_trim", help_heading = HEADING)]
+    trim: bool,
+    /// Keep them, even if every row has some
+    #[arg(long, help_heading = HEADING)]
+    no_trim: bool,
+    /// Pass over this many lines at the start
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = HEADING)]
+    skip_lines: u64,
+    /// The key's column: its name, or its number from 1
+    #[arg(long, value_name = "COLUMN", help_heading = HEADING)]
+    key_column: Option<String>,
+    /// The value's column
+    #[arg(long, value_name = "COLUMN", help_heading = HEADING)]
+    value_column: Option<String>,
+    /// Which value a repeated key keeps
+    #[arg(long, default_value = "refuse", help_heading = HEADING)]
+    duplicates: Keep,
+    /// Where to sort; it needs about as much room as the file [default: $TMPDIR or /tmp]
+    #[arg(long, value_name = "DIR", help_heading = HEADING)]
+    temp_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Keep {
+    Refuse,
+    First,
+    Last,
+}
+
+fn delimiter(text: &str) -> Result<u8, &'static str> {
+    match text.as_bytes() {
+        b"tab" | br"\t" => Ok(b'\t'),
+        [b'"' | b'\r' | b'\n'] => Err("a quote or a line's end cannot separate columns"),
+        &[byte] => Ok(byte),
+        _ => Err("it must be one ASCII character, or `tab`"),
+    }
+}
+
+impl Source {
+    pub(super) fn name(&self) -> String {
+        if self.is_stdin() { "standard input".into() } else { self.file.display().to_string() }
+    }
+
+    fn is_stdin(&self) -> bool {
+        self.file.as_os_str() == "-"
+    }
+
+    fn format(&self) -> Format {
+        let column = |text: &String| {
+            text.parse().map_or_else(|_| Column::Name(text.clone()), Column::Number)
+        };
+        let mut format = Format::default();
+        format.delimiter = self.delimiter;
+        format.header = (self.header || self.no_header).then_some(self.header);
+        format.quotes = !self.no_quotes;
+        format.trim = (self.trim || self.no_trim).then_some(self.trim);
+        format.skip_lines = self.skip_lines;
+        format.key_column = self.key_column.as_ref().map(column);
+        format.value_column = self.value_column.as_ref().map(column);
+        format
+    }
+
+    /// Reads and sorts all of it.
+    pub(super) fn read(&self, node_size: u64) -> Result<Table> {
+        let mut options = BuildOptions::default();
+        options.node_size = node_size;
+        options.temp_dir = self.temp_dir.clone().unwrap_or(options.temp_dir);
+        options.duplicates = match self.duplicates {
+            Keep::Refuse => Duplicates::Refuse,
+            Keep::First => Duplicates::First,
+            Keep::Last => Duplicates::Last,
+        };
+        let builder = Builder::new(options).map_err(with_flag)?;
+        self.fill(builder).with_context(|| self.name())
+    }
+
+    fn fill(&self, mut builder: Builder) -> Result<Table> {
+        let (source, len): (Box<dyn Read>, _) = match self.is_stdin() {
+            true => (Box::new(std::io::stdin().lock()), None),
+            false => {
+                let file = File::open(&self.file)?;
+                let len = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+                (Box::new(file), len)
+            }
+        };
+        let reading = Progress::new("reading", Unit::Bytes, len);
+        let mut reader = Reader::new(reading.bar.wrap_read(source), &self.format())?;
+        reading.bar.suspend(|| {
+            reader.notes().iter().for_each(|text| note(format_args!("{}: {text}", self.name())))
+        });
+        while let Some(row) = reader.next_row()? {
+            builder.insert_numbered(row.line, row.key, row.value).map_err(with_flag)?;
+        }
+        drop(reading);
+        let _sorting = Progress::new("sorting", Unit::Nothing, None);
+        builder.finish().map_err(with_flag)
+    }
+}
+
+/// Adds the flag that gets past an error, if one does.
+pub(super) fn with_flag(error: Error) -> anyhow::Error {
+    let advice = match error {
+        Error::Duplicate { .. } => "choose one with --duplicates first or --duplicates last",
+        Error::KeyTooLong { len, .. } if len <= KEY_BYTES_MAX => "use a larger --node-size",
+        Error::Temporary { .. } => "choose another folder with --temp-dir",
+        Error::Occupied(_) | Error::Damaged(_) | Error::Version(_) => "--force overwrites it",
+        Error::NoRoom { held: 0, .. } => "use a larger namespace",
+        Error::NoRoom { .. } => {
+            "grow the namespace, or empty the store first by loading /dev/null with --allow-empty"
+        }
+        _ => return error.into(),
+    };
+    anyhow!("{error}; {advice}")
+}

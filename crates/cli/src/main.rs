@@ -1,0 +1,72 @@
+//! `downstack`: the command line.
+//!
+//! Results go to standard output, and progress and errors to standard error. The exit status is 0
+//! for success, 1 for a negative answer and 2 for an error.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod connect;
+mod kv;
+mod output;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use self::output::Output;
+
+/// Pushes eBPF functions down to an NVMe/TCP target.
+///
+/// A URL is nvme+tcp://HOST[:PORT][/NQN[/NSID]]. What is left out is discovered if there is only
+/// one choice. The exit status is 0 for success, 1 for a negative answer and 2 for an error.
+#[derive(Parser)]
+#[command(name = "downstack", version)]
+struct Cli {
+    /// Print the result as one JSON value
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Load and read a key-value store on a namespace
+    #[command(subcommand)]
+    Kv(kv::Command),
+    /// Measure a target
+    #[command(subcommand)]
+    Bench(bench::Command),
+}
+
+/// How a command that met no error ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Verdict {
+    Yes,
+    No,
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let output = Output { json: cli.json };
+    let result = match cli.command {
+        Command::Kv(command) => command.run(output),
+        Command::Bench(command) => command.run(output),
+    };
+    match result {
+        Ok(Verdict::Yes) => ExitCode::SUCCESS,
+        Ok(Verdict::No) => ExitCode::from(1),
+        Err(error) => {
+            // Whoever closed the pipe has all that they wanted.
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_none_or(|it| it.kind() != ErrorKind::BrokenPipe)
+            {
+                let _ = writeln!(std::io::stderr(), "downstack: {error:#}");
+            }
+            ExitCode::from(2)
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Results, notes and progress.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::mpsc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use downstack_control::Size;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+/// How often progress is logged when standard error is not a terminal.
+const LOG_INTERVAL: Duration = Duration::from_secs(2);
+const DRAW_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Output {
+    pub(crate) json: bool,
+}
+
+impl Output {
+    /// Prints a result in the form that was asked for.
+    pub(crate) fn result(self, json: &impl Serialize, text: impl Display) -> io::Result<()> {
+        match self.json {
+            true => writeln!(io::stdout(), "{}", serde_json::to_string(json)?),
+            false => writeln!(io::stdout(), "{text}"),
+        }
+    }
+}
+
+pub(crate) fn note(text: impl Display) {
+    // There is nowhere left to report that this failed.
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// One stage of work: a bar on a terminal, and otherwise a line now and then.
+pub(crate) struct Progress {
+    pub(crate) bar: ProgressBar,
+    logger: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+}
+
+/// What a stage counts.
+#[derive(Clone, Copy)]
+pub(crate) enum Unit {
+    Bytes,
+    Rows,
+    Nothing,
+}
+
+impl Progress {
+    pub(crate) fn new(stage: &'static str, unit: Unit, total: Option<u64>) -> Self {
+        let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_message(stage);
+        if io::stderr().is_terminal() {
+            let template = match (unit, total) {
+                (Unit::Bytes, Some(_)) => "{msg} {wide_bar} {bytes}/{total_bytes} ({eta})",
+                (Unit::Bytes, None) => "{spinner} {msg} {bytes}",
+                (Unit::Rows, _) => "{msg} {wide_bar} {human_pos}/{human_len} ({eta})",
+                (Unit::Nothing, _) => "{spinner} {msg} {elapsed}",
+            };
+            bar.set_style(ProgressStyle::with_template(template).expect("the templates are valid"));
+            bar.enable_steady_tick(DRAW_INTERVAL);
+            return Self { bar, logger: None };
+        }
+        let ((stop, stopped), watched) = (mpsc::channel(), bar.clone());
+        let logger = std::thread::spawn(move || {
+            while stopped.recv_timeout(LOG_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                let show = |count: u64| {
+                    if matches!(unit, Unit::Bytes) {
+                        Size(count).to_string()
+                    } else {
+                        count.to_string()
+                    }
+                };
+                let of = total.map(|total| format!(" of {}", show(total))).unwrap_or_default();
+                match unit {
+                    Unit::Nothing => note(stage),
+                    _ => note(format_args!("{stage}: {}{of}", show(watched.position()))),
+                }
+            }
+        });
+        Self { bar, logger: Some((stop, logger)) }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+        if let Some((stop, logger)) = self.logger.take() {
+            drop(stop);
+            drop(logger.join());
+        }
+    }
+}

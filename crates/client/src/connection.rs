@@ -1,0 +1,258 @@
+//! One queue on one socket.
+//!
+//! Callers encode their commands straight into a shared buffer. One task sends all that has
+//! gathered there in a single write, and hands each completion to its caller.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use downstack_nvme::host::{Completed, Queue, Returns};
+use downstack_nvme::{Command, Digests};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::{Error, Traffic};
+
+const RECEIVE_BYTES: usize = 128 << 10;
+/// A command times out at most this fraction of the timeout late.
+const CHECKS_PER_TIMEOUT: u32 = 8;
+
+/// Dropping it closes the socket.
+pub(crate) struct Connection(Arc<Shared>);
+
+struct Shared {
+    state: Mutex<State>,
+    /// One permit for each free slot, once the handshake is over.
+    slots: Semaphore,
+}
+
+struct State {
+    queue: Queue,
+    out: Vec<u8>,
+    /// By slot: who waits, and since when.
+    callers: Vec<Option<(oneshot::Sender<Completed>, Instant)>>,
+    task: Option<Waker>,
+    failure: Option<Error>,
+    traffic: Traffic,
+}
+
+impl Connection {
+    /// Starts the handshake. The connection's task runs on `runtime`.
+    pub(crate) fn start(
+        stream: std::net::TcpStream,
+        digests: Digests,
+        depth: usize,
+        timeout: Duration,
+        runtime: &Handle,
+    ) -> Self {
+        let mut out = Vec::new();
+        let queue = Queue::new(digests, depth, &mut out);
+        let callers = (0..depth).map(|_| None).collect();
+        let state =
+            State { queue, out, callers, task: None, failure: None, traffic: Traffic::default() };
+        let shared = Arc::new(Shared { state: Mutex::new(state), slots: Semaphore::new(0) });
+        // If the runtime stops, it drops this, which tells the callers.
+        let task = Self(Arc::clone(&shared));
+        runtime.spawn(async move { task.fail(task.0.serve(stream, timeout).await) });
+        Self(shared)
+    }
+
+    /// Sends a command and waits for its completion, whatever its status. If the future is
+    /// dropped, the command goes on and its completion is discarded.
+    #[inline]
+    pub(crate) async fn call(
+        &self,
+        command: Command,
+        data: &[u8],
+        returns: Returns,
+    ) -> Result<Completed, Error> {
+        let Ok(slot) = self.0.slots.acquire().await else { return Err(self.failure()) };
+        slot.forget();
+        let (sender, completion) = oneshot::channel();
+        let task = {
+            let state = &mut *self.0.state.lock();
+            if let Some(failure) = &state.failure {
+                return Err(failure.clone());
+            }
+            let slot = state.queue.submit(command, data, returns, &mut state.out);
+            state.callers[slot.expect("a permit stands for a slot")] =
+                Some((sender, Instant::now()));
+            state.traffic.round_trips += 1;
+            state.task.take()
+        };
+        if let Some(task) = task {
+            task.wake();
+        }
+        completion.await.map_err(|_| self.failure())
+    }
+
+    /// Like [`Connection::call`], but any status other than success is an error.
+    pub(crate) async fn succeed(
+        &self,
+        name: &'static str,
+        command: Command,
+        data: &[u8],
+        returns: u32,
+    ) -> Result<Completed, Error> {
+        succeeded(name, self.call(command, data, Returns::Exactly(returns)).await?)
+    }
+
+    pub(crate) fn set_capsule_data_bytes(&self, bytes: u32) {
+        self.0.state.lock().queue.set_capsule_data_bytes(bytes);
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic {
+        self.0.state.lock().traffic
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.0.slots.is_closed()
+    }
+
+    fn failure(&self) -> Error {
+        self.0.state.lock().failure.clone().expect("callers are dismissed only by a failure")
+    }
+
+    /// Ends the connection. Every command in flight, and every later one, gets the first error.
+    pub(crate) fn fail(&self, error: Error) {
+        let mut state = self.0.state.lock();
+        state.failure.get_or_insert(error);
+        self.0.slots.close();
+        let (callers, task) = (std::mem::take(&mut state.callers), state.task.take());
+        drop(state);
+        drop(callers);
+        task.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.fail(Error::closed("the client has closed it"));
+    }
+}
+
+pub(crate) fn succeeded(command: &'static str, completed: Completed) -> Result<Completed, Error> {
+    let status = completed.completion.status();
+    if status.is_success() { Ok(completed) } else { Err(Error::Status { command, status }) }
+}
+
+fn lost(error: io::Error) -> Error {
+    Error::Disconnected(Arc::new(error))
+}
+
+/// What only the connection's task touches.
+struct Socket {
+    stream: TcpStream,
+    input: Box<[u8]>,
+    sending: Vec<u8>,
+    sent: usize,
+    finished: Vec<(oneshot::Sender<Completed>, Completed)>,
+}
+
+impl Shared {
+    async fn serve(&self, stream: std::net::TcpStream, timeout: Duration) -> Error {
+        let stream = match TcpStream::from_std(stream) {
+            Ok(stream) => stream,
+            Err(error) => return lost(error),
+        };
+        let input = vec![0; RECEIVE_BYTES].into();
+        let mut socket =
+            Socket { stream, input, sending: Vec::new(), sent: 0, finished: Vec::new() };
+        let period = timeout / CHECKS_PER_TIMEOUT;
+        let mut check = pin!(tokio::time::sleep(period));
+        poll_fn(|cx| {
+            if let Err(error) =
+                self.receive(&mut socket, cx).and_then(|()| self.send(&mut socket, cx))
+            {
+                return Poll::Ready(error);
+            }
+            while check.as_mut().poll(cx).is_ready() {
+                if self
+                    .state
+                    .lock()
+                    .callers
+                    .iter()
+                    .flatten()
+                    .any(|(_, since)| since.elapsed() >= timeout)
+                {
+                    return Poll::Ready(Error::Timeout(timeout));
+                }
+                check.as_mut().reset(tokio::time::Instant::now() + period);
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    #[inline]
+    fn send(&self, socket: &mut Socket, cx: &mut Context<'_>) -> Result<(), Error> {
+        loop {
+            let mut state = self.state.lock();
+            if let Some(failure) = &state.failure {
+                return Err(failure.clone());
+            }
+            state.task.get_or_insert_with(|| cx.waker().clone());
+            if socket.sent == socket.sending.len() {
+                socket.sending.clear();
+                socket.sent = 0;
+                std::mem::swap(&mut socket.sending, &mut state.out);
+                state.traffic.bytes_sent += socket.sending.len() as u64;
+            }
+            drop(state);
+            if socket.sending.is_empty() {
+                return Ok(());
+            }
+            match Pin::new(&mut socket.stream).poll_write(cx, &socket.sending[socket.sent..]) {
+                Poll::Ready(written) => socket.sent += written.map_err(lost)?,
+                Poll::Pending => return Ok(()),
+            }
+        }
+    }
+
+    #[inline]
+    fn receive(&self, socket: &mut Socket, cx: &mut Context<'_>) -> Result<(), Error> {
+        loop {
+            let mut buffer = ReadBuf::new(&mut socket.input);
+            match Pin::new(&mut socket.stream).poll_read(cx, &mut buffer).map_err(lost)? {
+                Poll::Ready(()) if buffer.filled().is_empty() => {
+                    return Err(Error::closed("the target closed it"));
+                }
+                Poll::Ready(()) => {}
+                Poll::Pending => return Ok(()),
+            }
+            let parsed = self.parse(buffer.filled(), &mut socket.finished);
+            self.slots.add_permits(socket.finished.len());
+            for (caller, completed) in socket.finished.drain(..) {
+                // The caller may have stopped waiting.
+                drop(caller.send(completed));
+            }
+            parsed?;
+        }
+    }
+
+    #[inline]
+    fn parse(
+        &self,
+        mut input: &[u8],
+        finished: &mut Vec<(oneshot::Sender<Completed>, Completed)>,
+    ) -> Result<(), Error> {
+        let state = &mut *self.state.lock();
+        state.traffic.bytes_received += input.len() as u64;
+        let was_ready = state.queue.is_ready();
+        while let Some(completed) = state.queue.next_completed(&mut input, &mut state.out)? {
+            let caller = state.callers.get_mut(completed.slot).and_then(Option::take);
+            finished.extend(caller.map(|(caller, _)| (caller, completed)));
+        }
+        if !was_ready && state.queue.is_ready() {
+            self.slots.add_permits(state.callers.len());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,97 @@
+//! Looks at what a namespace holds, so that a tool can refuse to destroy it.
+
+use std::fmt;
+
+use futures_util::future::try_join_all;
+
+use crate::{Error, Namespace};
+
+/// A sector that starts with this holds nothing of value. Write benchmarks write such sectors.
+pub const DISPOSABLE_MARK: [u8; 16] = *b"downstack:filler";
+
+const SECTOR_BYTES: usize = 512;
+/// Labels and superblocks lie near one end or the other.
+const END_BYTES: u64 = 1 << 20;
+const SAMPLES: u64 = 256;
+const SAMPLE_BYTES: u64 = 16 << 10;
+
+/// Where each format has its mark, the most telling first. Those of the first 8 KiB come before
+/// a store's own, since a partitioner or a volume manager may leave that in place.
+const SIGNATURES: [(usize, &[u8], &str); 17] = [
+    (512, b"EFI PART", "a GPT partition table"),
+    (4096, b"EFI PART", "a GPT partition table"),
+    (0, b"LUKS\xba\xbe", "an encrypted LUKS volume"),
+    (0, b"XFSB", "an XFS filesystem"),
+    (1080, b"\x53\xef", "an ext4, ext3 or ext2 filesystem"),
+    (1024, b"\x10\x20\xf5\xf2", "an F2FS filesystem"),
+    (3, b"NTFS    ", "an NTFS filesystem"),
+    (3, b"EXFAT   ", "an exFAT filesystem"),
+    (512, b"LABELONE", "an LVM physical volume"),
+    (4096, b"\xfc\x4e\x2b\xa9", "a member of a RAID array"),
+    (4086, b"SWAPSPACE2", "swap space"),
+    (510, b"\x55\xaa", "a partition table or a FAT filesystem"),
+    (0, b"DOWNSTACK-KV", STORE),
+    (4096, b"DOWNSTACK-KV", STORE),
+    (65_600, b"_BHRfS_M", "a btrfs filesystem"),
+    (32_769, b"CD001", "an ISO 9660 image"),
+    (0, b"QFI\xfb", "a qcow2 image"),
+];
+const STORE: &str = "a Downstack key-value store";
+
+/// What a namespace seems to hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Contents {
+    /// Only zeros and [`DISPOSABLE_MARK`] sectors, in the first and last MiB and in 256 samples
+    /// between them.
+    Blank,
+    /// A store of `downstack-kv`.
+    Store,
+    /// Something with a known signature.
+    Known(&'static str),
+    /// Something else, whose first byte is about here.
+    Unknown(u64),
+}
+
+impl fmt::Display for Contents {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Blank => f.write_str("nothing"),
+            Self::Store => f.write_str(STORE),
+            Self::Known(name) => f.write_str(name),
+            Self::Unknown(offset) => write!(f, "data of an unknown kind (at offset {offset})"),
+        }
+    }
+}
+
+impl Namespace {
+    /// What it seems to hold. This reads about 6 MiB.
+    pub async fn contents(&self) -> Result<Contents, Error> {
+        let size = self.size();
+        let read = async |offset: u64, len: u64| {
+            Ok::<_, Error>((offset, self.read(offset, len.min(size - offset) as usize).await?))
+        };
+        let head = read(0, END_BYTES).await?;
+        let is_filler =
+            |at: usize| head.1[at / SECTOR_BYTES * SECTOR_BYTES..].starts_with(&DISPOSABLE_MARK);
+        let has = |at: usize, mark: &[u8]| {
+            head.1.get(at..).is_some_and(|it| it.starts_with(mark)) && !is_filler(at)
+        };
+        match SIGNATURES.iter().find(|(at, mark, _)| has(*at, mark)) {
+            Some(&(.., STORE)) => return Ok(Contents::Store),
+            Some(&(.., name)) => return Ok(Contents::Known(name)),
+            None => {}
+        }
+        let stride = size / SAMPLES / u64::from(self.block_size()) * u64::from(self.block_size());
+        let samples = (1..SAMPLES).map(|index| read(index * stride, SAMPLE_BYTES));
+        let rest =
+            try_join_all(samples.chain([read(size.saturating_sub(END_BYTES), END_BYTES)])).await?;
+        let is_data = |sector: &[u8]| {
+            !sector.starts_with(&DISPOSABLE_MARK) && sector.iter().any(|&byte| byte != 0)
+        };
+        let found = [&head].into_iter().chain(&rest).find_map(|(offset, bytes)| {
+            Some(offset + (bytes.chunks(SECTOR_BYTES).position(is_data)? * SECTOR_BYTES) as u64)
+        });
+        Ok(found.map_or(Contents::Blank, Contents::Unknown))
+    }
+}

@@ -1,0 +1,109 @@
+//! What can go wrong.
+
+use std::sync::Arc;
+use std::{io, time::Duration};
+
+use downstack_chain::{Fault, FaultKind};
+use downstack_nvme::{ProtocolError, Status};
+
+/// Why a call failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A URL, an option or an argument is wrong.
+    #[error("{0}")]
+    Invalid(String),
+    /// The target cannot be reached.
+    #[error("cannot connect to {address}: {cause}")]
+    Unreachable {
+        /// Its host and port.
+        address: String,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+    /// The connection was lost. A write that gets this may or may not have been done.
+    #[error("the connection to the target was lost: {0}")]
+    Disconnected(Arc<io::Error>),
+    /// The target did not answer in time. A write that gets this may or may not have been done.
+    #[error("the target did not answer within {0:?}")]
+    Timeout(Duration),
+    /// The peer does not follow the protocol.
+    #[error("the target broke the NVMe/TCP protocol: {0}")]
+    Protocol(String),
+    /// The target failed a command.
+    #[error("{command} failed: {status}")]
+    Status {
+        /// The command's name.
+        command: &'static str,
+        /// Its status.
+        status: Status,
+    },
+    /// The target does not admit this host, or one side could not prove who it is.
+    #[error("{0}")]
+    Denied(String),
+    /// The URL names nothing that the target has, or more than one thing.
+    #[error("{0}")]
+    NotFound(String),
+    /// After a reconnect the namespace is another disk, or a smaller one.
+    #[error("the namespace is not the disk that it was before the connection was lost")]
+    Replaced,
+    /// The connection was lost between a write and its flush. If the target lost power, so was
+    /// the write: write it again. One flush reports this.
+    #[error("the connection was lost after writes that had not been flushed, so they may be lost")]
+    WritesInDoubt,
+    /// Pushdown was demanded, and the target does not offer it to this host.
+    #[error("the target does not offer pushdown to this host")]
+    PushdownUnsupported,
+    /// A function or a file was refused, for this reason.
+    #[error("refused: {0}")]
+    Refused(String),
+    /// The function broke a rule.
+    #[error("{message}")]
+    Fault {
+        /// Which kind.
+        kind: FaultKind,
+        /// Which exactly.
+        message: String,
+    },
+    /// The function gave up, with this code.
+    #[error("the function failed with code {0}")]
+    Failed(u32),
+    /// The chain went on past one of the request's limits.
+    #[error("the chain did not end within {limit} {what}")]
+    TooLong {
+        /// What is counted.
+        what: &'static str,
+        /// The limit.
+        limit: u64,
+    },
+}
+
+impl Error {
+    /// Whether a new connection might help.
+    pub(crate) fn is_transient(&self) -> bool {
+        match self {
+            Self::Unreachable { .. } | Self::Disconnected(_) | Self::Timeout(_) => true,
+            Self::Status { status, .. } => !status.is_final(),
+            _ => false,
+        }
+    }
+
+    pub(crate) fn closed(why: &str) -> Self {
+        Self::Disconnected(Arc::new(io::Error::new(io::ErrorKind::ConnectionAborted, why)))
+    }
+}
+
+impl From<ProtocolError> for Error {
+    fn from(error: ProtocolError) -> Self {
+        Self::Protocol(error.to_string())
+    }
+}
+
+pub(crate) fn fault(fault: Fault) -> Error {
+    Error::Fault { kind: fault.kind(), message: fault.to_string() }
+}
+
+/// The target's text, without anything that would drive a terminal.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}

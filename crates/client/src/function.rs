@@ -1,0 +1,108 @@
+//! What a request names: a function, and files.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use downstack_chain::{Engine, Extent, FileMap, Native};
+use downstack_policy::abi::ENTRY_SYMBOL;
+use downstack_sandbox::{Code, LoadError, OBJECT_BYTES_MAX, Program};
+use sha2::{Digest, Sha256};
+use tokio::sync::OnceCell;
+
+use crate::Error;
+
+const COMPILE_TIME_MAX: Duration = Duration::from_secs(10);
+
+/// A pushdown function. It is sent to a target when it is first used there. Clones are cheap.
+#[derive(Clone)]
+pub struct Function {
+    object: Arc<[u8]>,
+    sha256: [u8; 32],
+    native: Option<Native>,
+    sandboxed: Arc<OnceCell<Program>>,
+}
+
+impl Function {
+    /// From an eBPF object. When it has to run in the client, it runs in the sandbox.
+    pub fn from_object(object: impl Into<Arc<[u8]>>) -> Self {
+        let object = object.into();
+        Self {
+            sha256: Sha256::digest(&object).into(),
+            object,
+            native: None,
+            sandboxed: Arc::default(),
+        }
+    }
+
+    /// From the eBPF object that `F` was built into. In the client, `F` itself runs.
+    pub fn with_native<F: downstack_policy::Function>(object: impl Into<Arc<[u8]>>) -> Self {
+        Self { native: Some(Native::of::<F>()), ..Self::from_object(object) }
+    }
+
+    /// The SHA-256 of its object, by which a target knows it.
+    pub fn sha256(&self) -> [u8; 32] {
+        self.sha256
+    }
+
+    pub(crate) fn object(&self) -> &Arc<[u8]> {
+        &self.object
+    }
+
+    /// An object that is too large for a command never gets as far as the target's own check.
+    pub(crate) fn check_size(&self) -> Result<(), Error> {
+        let too_large = LoadError::TooLarge { what: "bytes", limit: OBJECT_BYTES_MAX };
+        if self.object.len() > OBJECT_BYTES_MAX {
+            Err(Error::Refused(too_large.to_string()))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// How it runs in the client.
+    #[inline]
+    pub(crate) async fn engine(&self) -> Result<&(dyn Engine + Sync), Error> {
+        if let Some(native) = &self.native {
+            return Ok(native);
+        }
+        let compile = || async {
+            let (object, deadline) = (Arc::clone(&self.object), Instant::now() + COMPILE_TIME_MAX);
+            let compiled = tokio::task::spawn_blocking(move || {
+                Code::link(&object, ENTRY_SYMBOL)?.compile(deadline)
+            })
+            .await;
+            compiled.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
+        };
+        Ok(Box::pin(self.sandboxed.get_or_try_init(compile)).await.map_err(Error::Refused)?)
+    }
+}
+
+impl fmt::Debug for Function {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Function(")?;
+        self.sha256.iter().try_for_each(|byte| write!(f, "{byte:02x}"))?;
+        f.write_str(")")
+    }
+}
+
+/// Parts of a namespace that a function sees as one file. [`crate::Namespace::file`] makes one.
+/// It never changes, and clones are cheap.
+#[derive(Clone, Debug)]
+pub struct File(Arc<FileMap>);
+
+impl File {
+    pub(crate) fn new(size: u64, extents: Vec<Extent>, disk_bytes: u64) -> Result<Self, Error> {
+        let map = FileMap::new(size, extents, disk_bytes)
+            .map_err(|error| Error::Invalid(error.to_string()))?;
+        Ok(Self(Arc::new(map)))
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> u64 {
+        self.0.size()
+    }
+
+    pub(crate) fn map(&self) -> &Arc<FileMap> {
+        &self.0
+    }
+}

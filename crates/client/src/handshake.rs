@@ -1,0 +1,211 @@
+//! Opens a queue: TCP, Connect, authentication, and enabling the controller.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use downstack_nvme::auth::{Entropy, Failure, MESSAGE_BYTES_MAX, Parties, Prover};
+use downstack_nvme::fabrics::{
+    ANY_CONTROLLER, AUTHENTICATE, Connect, ConnectData, ConnectField, Fabrics, property,
+};
+use downstack_nvme::host::Returns;
+use downstack_nvme::{Nqn, Status};
+use tokio::net::TcpStream;
+use tokio::runtime::Handle;
+use zerocopy::IntoBytes;
+
+use crate::connection::{Connection, succeeded};
+use crate::{Error, Options, Url};
+
+const ADMIN_DEPTH: usize = 31;
+const READY_POLL: Duration = Duration::from_millis(5);
+
+/// All that it takes to open a queue, the first time and every later time.
+pub(crate) struct Dialer {
+    pub(crate) options: Options,
+    host: Nqn,
+    host_id: [u8; 16],
+    /// Where admin queues run, and where I/O queues do.
+    pub(crate) admin_runtime: Handle,
+    io_runtime: Handle,
+}
+
+/// An admin queue whose controller is ready.
+pub(crate) struct Admin {
+    pub(crate) connection: Connection,
+    pub(crate) controller_id: u16,
+    /// How many entries an I/O queue may have.
+    pub(crate) queue_entries_max: usize,
+}
+
+impl Dialer {
+    pub(crate) fn new(
+        options: &Options,
+        admin_runtime: Handle,
+        io_runtime: Handle,
+    ) -> Result<Self, Error> {
+        options.check()?;
+        let host_id = uuid::Uuid::new_v4().into_bytes();
+        Ok(Self {
+            host: options.host(),
+            host_id,
+            options: options.clone(),
+            admin_runtime,
+            io_runtime,
+        })
+    }
+
+    /// Gives `attempt` the time that one attempt to connect may take.
+    pub(crate) async fn in_time<T>(
+        &self,
+        attempt: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let limit = self.options.connect_timeout;
+        tokio::time::timeout(limit, attempt).await.unwrap_or(Err(Error::Timeout(limit)))
+    }
+
+    pub(crate) async fn admin(&self, url: &Url, subsystem: &Nqn) -> Result<Admin, Error> {
+        let (connection, controller_id) =
+            self.queue(url, subsystem, ANY_CONTROLLER, 0, ADMIN_DEPTH).await?;
+        let property = async |command: Fabrics| {
+            connection
+                .succeed("Property Get or Set", command.command(), &[], 0)
+                .await
+                .map(|it| it.completion.result())
+        };
+        let capabilities =
+            property(Fabrics::GetProperty { offset: property::CAPABILITIES, wide: true }).await?;
+        let value = property::ENTRY_SIZES | property::ENABLE;
+        property(Fabrics::SetProperty { offset: property::CONFIGURATION, value }).await?;
+        // The caller's time limit bounds this.
+        while property(Fabrics::GetProperty { offset: property::STATUS, wide: false }).await?
+            & property::READY
+            == 0
+        {
+            tokio::time::sleep(READY_POLL).await;
+        }
+        Ok(Admin {
+            connection,
+            controller_id,
+            queue_entries_max: usize::from(capabilities as u16) + 1,
+        })
+    }
+
+    /// Returns the queue, which takes `depth` commands at once, and its controller's ID.
+    pub(crate) async fn queue(
+        &self,
+        url: &Url,
+        subsystem: &Nqn,
+        controller_id: u16,
+        queue_id: u16,
+        depth: usize,
+    ) -> Result<(Connection, u16), Error> {
+        let unreachable =
+            |cause| Error::Unreachable { address: url.authority(), cause: Arc::new(cause) };
+        let stream =
+            TcpStream::connect((url.host.as_str(), url.port)).await.map_err(unreachable)?;
+        let stream =
+            stream.set_nodelay(true).and_then(|()| stream.into_std()).map_err(unreachable)?;
+        let runtime = if queue_id == 0 { &self.admin_runtime } else { &self.io_runtime };
+        let connection =
+            Connection::start(stream, self.options.digests, depth, self.options.timeout, runtime);
+
+        let keep_alive_ms =
+            if queue_id == 0 { self.options.keep_alive.as_millis() as u32 } else { 0 };
+        // A full queue has one entry to spare, so a size of `depth`, which is zero-based, is right.
+        let connect = Connect {
+            format: 0,
+            queue_id,
+            queue_size: depth as u16,
+            no_flow_control: queue_id != 0,
+            keep_alive_ms,
+        };
+        let data = ConnectData::new(&self.host, self.host_id, subsystem, controller_id);
+        let completed = connection
+            .call(Fabrics::Connect(connect).command(), data.as_bytes(), Returns::Exactly(0))
+            .await?;
+        let (status, result) = (completed.completion.status(), completed.completion.result());
+        if status.is(Status::CONNECT_INVALID_HOST) {
+            return Err(Error::Denied(format!(
+                "host {} is not allowed to use {subsystem}",
+                self.host
+            )));
+        }
+        if status.is(Status::CONNECT_INVALID_PARAMETERS)
+            && result as u32 == ConnectField::Subsystem.result() as u32
+        {
+            return Err(Error::NotFound(format!(
+                "{} has no subsystem {subsystem}",
+                url.authority()
+            )));
+        }
+        succeeded("Connect", completed)?;
+        if result & AUTHENTICATE != 0 {
+            self.authenticate(&connection, subsystem, queue_id).await?;
+        } else if self.options.controller_secret.is_some() && !subsystem.is_discovery() {
+            return Err(Error::Denied(format!(
+                "{subsystem} does not authenticate, so it cannot prove that it has the controller secret"
+            )));
+        }
+        Ok((connection, result as u16))
+    }
+
+    async fn authenticate(
+        &self,
+        connection: &Connection,
+        subsystem: &Nqn,
+        transaction: u16,
+    ) -> Result<(), Error> {
+        let host = &self.host;
+        let Some(host_secret) = self.options.secret.clone() else {
+            return Err(Error::Denied(format!(
+                "{subsystem} wants host {host} to authenticate, and no secret was given"
+            )));
+        };
+        let controller_secret = self.options.controller_secret.clone();
+        let parties = Parties {
+            host: host.clone(),
+            subsystem: subsystem.clone(),
+            host_secret,
+            controller_secret,
+        };
+        let mut entropy = Entropy([0; _]);
+        getrandom::fill(&mut entropy.0).map_err(|error| {
+            Error::Denied(format!("no random bytes to authenticate with: {error}"))
+        })?;
+        let mut prover = Prover::new(parties, transaction, entropy);
+
+        let send = async |message: Vec<u8>| {
+            connection
+                .succeed(
+                    "Authentication Send",
+                    Fabrics::AuthSend(message.len() as u32).command(),
+                    &message,
+                    0,
+                )
+                .await
+        };
+        let exchange = async |message: Vec<u8>| {
+            send(message).await?;
+            let command = Fabrics::AuthReceive(MESSAGE_BYTES_MAX).command();
+            connection
+                .succeed("Authentication Receive", command, &[], MESSAGE_BYTES_MAX)
+                .await
+                .map(|it| it.data)
+        };
+        let last: Result<_, Failure> = match prover.reply(&exchange(prover.negotiate()).await?) {
+            Ok(reply) => prover.conclude(&exchange(reply).await?),
+            Err(why) => Err(why),
+        };
+        match last {
+            Ok(Some(message)) => send(message).await.map(drop),
+            Ok(None) => Ok(()),
+            Err(why) => {
+                // This is a courtesy, and the target may have closed the connection already.
+                let _ = send(prover.give_up(why)).await;
+                Err(Error::Denied(format!(
+                    "host {host} and {subsystem} could not authenticate: {why}"
+                )))
+            }
+        }
+    }
+}

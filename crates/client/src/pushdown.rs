@@ -1,0 +1,319 @@
+//! Runs a chain to its end: on the target, continuing it as often as it yields, or here.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use downstack_chain::wire::{self, FileRef};
+use downstack_chain::{Budget, Chain, Piece, REQUEST_FILES_MAX, Reads, Reply, Runner};
+use downstack_nvme::Status;
+use downstack_nvme::host::Returns;
+use downstack_policy::Read;
+use downstack_policy::abi::SCRATCH_BYTES;
+use futures_util::future::try_join_all;
+
+use crate::connection::succeeded;
+use crate::error::{fault, printable};
+use crate::session::Session;
+use crate::{Error, File, Function, Namespace};
+
+const READS_MAX_DEFAULT: u64 = 1 << 16;
+const OUTPUT_BYTES_MAX_DEFAULT: usize = 64 << 20;
+
+/// Where a function runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Place {
+    /// On the target if it offers that, and otherwise in the client.
+    #[default]
+    Anywhere,
+    /// On the target, or not at all.
+    Target,
+    /// In the client, with a round trip for each read.
+    Client,
+}
+
+/// What to run a function on.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Request<'a> {
+    query: &'a [u8],
+    first_reads: &'a [Read],
+    files: &'a [File],
+    place: Place,
+    budget: Budget,
+    reads_max: u64,
+    output_bytes_max: usize,
+}
+
+impl<'a> Request<'a> {
+    /// The scratch area starts with `query`, which is at most 64 KiB. Unless
+    /// [`Request::files`] says otherwise, file 0 is the whole namespace.
+    pub fn new(query: &'a [u8]) -> Self {
+        Self {
+            query,
+            first_reads: &[],
+            files: &[],
+            place: Place::default(),
+            budget: Budget::default(),
+            reads_max: READS_MAX_DEFAULT,
+            output_bytes_max: OUTPUT_BYTES_MAX_DEFAULT,
+        }
+    }
+
+    /// Reads to make before the function is first called, which saves a call.
+    pub fn first_reads(self, first_reads: &'a [Read]) -> Self {
+        Self { first_reads, ..self }
+    }
+
+    /// The files that the function may read, and nothing else; at most 64.
+    pub fn files(self, files: &'a [File]) -> Self {
+        Self { files, ..self }
+    }
+
+    /// Where the function runs.
+    pub fn place(self, place: Place) -> Self {
+        Self { place, ..self }
+    }
+
+    /// How much the target does for one command. It changes the round trips, never the answer.
+    pub fn budget(self, budget: Budget) -> Self {
+        Self { budget, ..self }
+    }
+
+    /// Gives up on a chain that has not ended after this many reads; 65,536 by default.
+    pub fn reads_max(self, reads_max: u64) -> Self {
+        Self { reads_max, ..self }
+    }
+
+    /// Gives up on a chain whose output grows past this; 64 MiB by default.
+    pub fn output_bytes_max(self, output_bytes_max: usize) -> Self {
+        Self { output_bytes_max, ..self }
+    }
+}
+
+/// What a function that finished has returned.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Answer {
+    /// Its code.
+    pub code: u32,
+    /// All that it emitted, and then its last output.
+    pub output: Vec<u8>,
+    /// How many reads it made.
+    pub reads: u64,
+}
+
+/// A chain between two of its commands.
+struct Progress<'a> {
+    request: Request<'a>,
+    reads: Reads,
+    /// `None` while it is still the query.
+    scratch: Option<Vec<u8>>,
+    answer: Answer,
+}
+
+impl Progress<'_> {
+    fn scratch(&self) -> &[u8] {
+        self.scratch.as_deref().unwrap_or(self.request.query)
+    }
+
+    /// Yields no later than the request's limit on reads, so that the limit is exact.
+    fn budget(&self) -> Budget {
+        let left = self.request.reads_max.saturating_sub(self.answer.reads);
+        Budget { reads: left.min(self.request.budget.reads.into()) as u32, ..self.request.budget }
+    }
+
+    /// Takes in a reply that came after `reads` reads, and says whether the chain has ended.
+    #[inline]
+    fn take(&mut self, reply: Reply<'_>, reads: u32) -> Result<bool, Error> {
+        self.answer.reads += u64::from(reads);
+        let (output, ended) = match reply {
+            Reply::Done { code, output } => {
+                self.answer.code = code;
+                (output, true)
+            }
+            // Only the first command can end before it has made a read.
+            Reply::Yield { .. } if reads == 0 && self.scratch.is_some() => {
+                return Err(Error::Protocol("a chain makes no progress".into()));
+            }
+            Reply::Yield { reads, .. }
+                if self.answer.reads + reads.len() as u64 > self.request.reads_max =>
+            {
+                return Err(Error::TooLong { what: "reads", limit: self.request.reads_max });
+            }
+            Reply::Yield { reads, scratch, output } => {
+                self.reads = reads;
+                scratch.clone_into(self.scratch.get_or_insert_default());
+                (output, false)
+            }
+            Reply::Failed { code } => return Err(Error::Failed(code)),
+            Reply::Fault { kind, message } => {
+                return Err(Error::Fault { kind, message: printable(message) });
+            }
+            _ => return Err(Error::Protocol("a chain has ended in an unknown way".into())),
+        };
+        let limit = self.request.output_bytes_max;
+        if output.len() > limit - self.answer.output.len() {
+            return Err(Error::TooLong { what: "bytes of output", limit: limit as u64 });
+        }
+        self.answer.output.extend_from_slice(output);
+        Ok(ended)
+    }
+}
+
+impl Namespace {
+    /// Has `function` checked and compiled now, and not by its first request.
+    pub async fn load(&self, function: &Function) -> Result<(), Error> {
+        self.repeatable(|session| async move {
+            match session.registrations.are_offered() {
+                true => session.registrations.function(&session.admin, function).await.map(drop),
+                false => function.engine().await.map(drop),
+            }
+        })
+        .await
+    }
+
+    /// Runs `function` until it is done.
+    pub async fn run(&self, function: &Function, request: Request<'_>) -> Result<Answer, Error> {
+        if request.query.len() > SCRATCH_BYTES || request.files.len() > REQUEST_FILES_MAX {
+            return Err(Error::Invalid(format!(
+                "a request may have {SCRATCH_BYTES} bytes of query and {REQUEST_FILES_MAX} files"
+            )));
+        }
+        let reads = Reads::new(request.first_reads).map_err(fault)?;
+        let mut progress = Progress { request, reads, scratch: None, answer: Answer::default() };
+        match request.place {
+            Place::Client => self.run_here(function, &mut progress).await?,
+            place => match self.run_there(function, &mut progress).await {
+                // The chain's state is all in `progress`, so it can move here at any point.
+                Err(Error::PushdownUnsupported) if place == Place::Anywhere => {
+                    self.run_here(function, &mut progress).await?
+                }
+                result => result?,
+            },
+        }
+        Ok(progress.answer)
+    }
+
+    #[inline]
+    async fn run_there(
+        &self,
+        function: &Function,
+        progress: &mut Progress<'_>,
+    ) -> Result<(), Error> {
+        loop {
+            let so_far = &*progress;
+            let data = self.repeatable(|session| async move {
+                match push_down(&session, function, so_far).await {
+                    Err(Error::Status { status, .. }) if status.is(Status::INVALID_OPCODE) => {
+                        session.registrations.withdraw();
+                        Err(Error::PushdownUnsupported)
+                    }
+                    result => result,
+                }
+            });
+            let data = data.await?;
+            let (reply, usage) = Reply::parse(&data)
+                .ok_or_else(|| Error::Protocol("a chain's reply is malformed".into()))?;
+            if progress.take(reply, usage.reads)? {
+                return Ok(());
+            }
+        }
+    }
+
+    #[inline]
+    async fn run_here(
+        &self,
+        function: &Function,
+        progress: &mut Progress<'_>,
+    ) -> Result<(), Error> {
+        let engine = function.engine().await?;
+        let listed: Vec<_> =
+            progress.request.files.iter().map(|file| Arc::clone(file.map())).collect();
+        let whole = [self.whole()];
+        let files = if listed.is_empty() { &whole[..] } else { &listed };
+        let (mut chain, block_bytes) = (Chain::default(), self.block_size());
+        chain.start(progress.reads, progress.scratch(), progress.budget()).map_err(fault)?;
+        loop {
+            let read = |piece: &Piece| {
+                let (offset, len) = piece.blocks(block_bytes);
+                self.read_blocks(offset, len)
+            };
+            let (one, many);
+            let blocks: &[Vec<u8>] = match chain.locate(files).map_err(fault)? {
+                [piece] => {
+                    one = [read(piece).await?];
+                    &one
+                }
+                pieces => {
+                    many = Box::pin(try_join_all(pieces.iter().map(read))).await?;
+                    &many
+                }
+            };
+            let stepped = with_runner(|runner| {
+                let reply = chain.step(runner, engine, Duration::ZERO, |pieces, input| {
+                    pieces
+                        .iter()
+                        .zip(blocks)
+                        .for_each(|(piece, blocks)| piece.copy(block_bytes, blocks, input));
+                });
+                reply.map(|reply| progress.take(reply, chain.usage().reads)).transpose()
+            });
+            match stepped? {
+                Some(true) => return Ok(()),
+                Some(false) => chain
+                    .start(progress.reads, progress.scratch(), progress.budget())
+                    .map_err(fault)?,
+                None => {}
+            }
+        }
+    }
+}
+
+/// Sends one command of a chain, and returns its reply's data.
+#[inline]
+async fn push_down(
+    session: &Session,
+    function: &Function,
+    progress: &Progress<'_>,
+) -> Result<Vec<u8>, Error> {
+    let Session { admin, registrations, disk, .. } = session;
+    if !registrations.are_offered() {
+        return Err(Error::PushdownUnsupported);
+    }
+    let function = registrations.function(admin, function).await?;
+    let mut listed: Vec<FileRef> = Vec::new();
+    for file in progress.request.files {
+        listed.push(Box::pin(registrations.file(admin, disk.nsid, file)).await?);
+    }
+    let files = if listed.is_empty() { &[wire::WHOLE_NAMESPACE][..] } else { &listed };
+    let request = wire::Request {
+        function,
+        files,
+        reads: progress.reads,
+        scratch: progress.scratch(),
+        budget: progress.budget(),
+    };
+    let (command, parts) = request.encode(disk.nsid);
+    let completed = session
+        .queue()
+        .call(command, &parts.concat(), Returns::AtMost(wire::REPLY_BYTES_MAX as u32))
+        .await?;
+    succeeded("Push Down", completed).map(|completed| completed.data)
+}
+
+/// Nothing in the frame outlives a step, so each thread needs only one.
+#[inline]
+fn with_runner<T>(step: impl FnOnce(&mut Runner) -> Result<T, Error>) -> Result<T, Error> {
+    thread_local!(static RUNNER: RefCell<Option<Runner>> = const { RefCell::new(None) });
+    RUNNER.with_borrow_mut(|runner| match runner {
+        Some(runner) => step(runner),
+        None => step(
+            runner.insert(
+                Runner::new()
+                    .map_err(|error| Error::Refused(format!("no memory for a frame: {error}")))?,
+            ),
+        ),
+    })
+}

@@ -1,0 +1,172 @@
+//! The functions and files that one controller knows. Each is registered when it is first used,
+//! so a new controller after a reconnect learns them again by itself.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use downstack_chain::FileMap;
+use downstack_chain::wire::{self, Admin, Capabilities, FileRef};
+use downstack_nvme::{Command, identify};
+use parking_lot::Mutex;
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::connection::Connection;
+use crate::error::printable;
+use crate::{Error, File, Function};
+
+#[derive(Default)]
+pub(crate) struct Registrations {
+    offered: AtomicBool,
+    /// The SHA-256, the handle, and the object for as long as the application has it.
+    functions: Mutex<Vec<LoadedFunction>>,
+    files: Mutex<Files>,
+    /// One vendor command at a time, because the target keeps the reason for only one refusal.
+    turn: tokio::sync::Mutex<()>,
+}
+
+type LoadedFunction = ([u8; 32], u32, Weak<[u8]>);
+
+#[derive(Default)]
+struct Files {
+    last_handle: u32,
+    /// By the address of the map, which the weak pointer keeps from being used again.
+    known: HashMap<usize, (FileRef, Weak<FileMap>)>,
+}
+
+impl Registrations {
+    /// Opts in, if Identify and the log page both show that the target is ours. On another
+    /// vendor's target these opcodes could mean anything.
+    pub(crate) async fn negotiate(
+        admin: &Connection,
+        controller: &identify::Controller,
+    ) -> Result<Self, Error> {
+        let opt_in = async {
+            let len = size_of::<Capabilities>() as u32;
+            let page = admin
+                .succeed(
+                    "Get Log Page",
+                    Command::get_log_page(wire::CAPABILITIES_PAGE, 0, len),
+                    &[],
+                    len,
+                )
+                .await?;
+            if !Capabilities::ref_from_bytes(&page.data).is_ok_and(Capabilities::is_compatible) {
+                return Ok(false);
+            }
+            admin
+                .succeed("Enable", Admin::Enable { version: wire::VERSION }.command(), &[], 0)
+                .await
+                .map(|_| true)
+        };
+        let offered = controller.vs.starts_with(&wire::SIGNATURE)
+            && match opt_in.await {
+                Err(Error::Status { .. }) => false,
+                offered => offered?,
+            };
+        Ok(Self { offered: offered.into(), ..Self::default() })
+    }
+
+    #[inline]
+    pub(crate) fn are_offered(&self) -> bool {
+        self.offered.load(Ordering::Relaxed)
+    }
+
+    /// The target has taken this host's permission away.
+    pub(crate) fn withdraw(&self) {
+        self.offered.store(false, Ordering::Relaxed);
+    }
+
+    /// The function's handle.
+    #[inline]
+    pub(crate) async fn function(
+        &self,
+        admin: &Connection,
+        function: &Function,
+    ) -> Result<u32, Error> {
+        match self.find_function(function) {
+            Some(handle) => Ok(handle),
+            None => Box::pin(self.load(admin, function)).await,
+        }
+    }
+
+    #[inline]
+    fn find_function(&self, function: &Function) -> Option<u32> {
+        let mut functions = self.functions.lock();
+        let (_, handle, owner) =
+            functions.iter_mut().find(|(name, ..)| *name == function.sha256())?;
+        if owner.strong_count() == 0 {
+            *owner = Arc::downgrade(function.object());
+        }
+        Some(*handle)
+    }
+
+    async fn load(&self, admin: &Connection, function: &Function) -> Result<u32, Error> {
+        let _turn = self.turn.lock().await;
+        if let Some(handle) = self.find_function(function) {
+            return Ok(handle);
+        }
+        function.check_size()?;
+        let unused: Vec<_> =
+            self.functions.lock().extract_if(.., |(.., owner)| owner.strong_count() == 0).collect();
+        for (_, handle, _) in unused {
+            ask(admin, Admin::ReleaseFunction { handle }, &[]).await?;
+        }
+        let handle = ask(admin, Admin::LoadFunction, function.object()).await?;
+        self.functions.lock().push((function.sha256(), handle, Arc::downgrade(function.object())));
+        Ok(handle)
+    }
+
+    /// The file's name on the wire.
+    pub(crate) async fn file(
+        &self,
+        admin: &Connection,
+        nsid: u32,
+        file: &File,
+    ) -> Result<FileRef, Error> {
+        let key = Arc::as_ptr(file.map()).addr();
+        let find = || self.files.lock().known.get(&key).map(|&(name, _)| name);
+        if let Some(name) = find() {
+            return Ok(name);
+        }
+        let _turn = self.turn.lock().await;
+        if let Some(name) = find() {
+            return Ok(name);
+        }
+        let (unused, name): (Vec<_>, _) = {
+            let mut files = self.files.lock();
+            files.last_handle = files
+                .last_handle
+                .checked_add(1)
+                .ok_or(Error::Refused("no file handle is left".into()))?;
+            let name = FileRef { handle: files.last_handle.into(), version: 1.into() };
+            (files.known.extract_if(|_, (_, map)| map.strong_count() == 0).collect(), name)
+        };
+        for (_, (FileRef { handle, .. }, _)) in unused {
+            ask(admin, Admin::ReleaseFile { handle: handle.get() }, &[]).await?;
+        }
+        let map = file.map();
+        ask(
+            admin,
+            Admin::RegisterFile { nsid, file: name, size: map.size() },
+            map.extents().as_bytes(),
+        )
+        .await?;
+        self.files.lock().known.insert(key, (name, Arc::downgrade(map)));
+        Ok(name)
+    }
+}
+
+async fn ask(admin: &Connection, command: Admin, data: &[u8]) -> Result<u32, Error> {
+    match admin.succeed("Registering with the target", command.command(), data, 0).await {
+        Err(Error::Status { status, .. }) if status.is(wire::status::REFUSED) => {
+            let command = Command::get_log_page(wire::REFUSAL_PAGE, 0, wire::REFUSAL_PAGE_BYTES);
+            let page =
+                admin.succeed("Get Log Page", command, &[], wire::REFUSAL_PAGE_BYTES).await?;
+            Err(Error::Refused(printable(
+                String::from_utf8_lossy(&page.data).trim_end_matches('\0'),
+            )))
+        }
+        result => result.map(|completed| completed.completion.result() as u32),
+    }
+}

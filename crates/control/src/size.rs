@@ -1,0 +1,103 @@
+//! Byte counts such as `4KiB` and `1.5GB`.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+const PREFIXES: [char; 5] = ['K', 'M', 'G', 'T', 'P'];
+
+/// A number of bytes. `KiB` and a bare `K` are 1,024, as in fio and truncate; `KB` is 1,000.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Size(pub u64);
+
+/// Some text is not a [`Size`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not a whole number of bytes: write it like 4096, 4KiB, 1.5GiB or 2TB")]
+pub struct SizeError(String);
+
+impl FromStr for Size {
+    type Err = SizeError;
+
+    fn from_str(text: &str) -> Result<Self, SizeError> {
+        parse(text.trim()).map(Self).ok_or_else(|| SizeError(text.into()))
+    }
+}
+
+fn parse(text: &str) -> Option<u64> {
+    let (number, unit) = text.split_at(text.rfind(|c: char| c.is_ascii_digit())? + 1);
+    let unit = unit.trim_start().to_ascii_uppercase();
+    let scale = match PREFIXES.iter().position(|&prefix| unit.starts_with(prefix)) {
+        Some(index) if matches!(&unit[1..], "" | "I" | "IB") => 1024u128.pow(index as u32 + 1),
+        Some(index) if &unit[1..] == "B" => 1000u128.pow(index as u32 + 1),
+        None if matches!(&*unit, "" | "B") => 1,
+        _ => return None,
+    };
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let scaled = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(scale)?;
+    let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
+    scaled.is_multiple_of(divisor).then_some(scaled / divisor)?.try_into().ok()
+}
+
+/// Exact where a binary unit divides it, and otherwise rounded to a tenth of one.
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let power = (self.0.max(1).ilog2() as usize / 10).min(PREFIXES.len());
+        let unit = 1u64 << (10 * power);
+        match power {
+            0 => write!(f, "{} B", self.0),
+            _ if self.0.is_multiple_of(unit) => {
+                write!(f, "{} {}iB", self.0 / unit, PREFIXES[power - 1])
+            }
+            _ => write!(f, "{:.1} {}iB", self.0 as f64 / unit as f64, PREFIXES[power - 1]),
+        }
+    }
+}
+
+impl Serialize for Size {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u64(self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected a size, such as 4096 or \"1GiB\"")]
+        enum Written {
+            Number(u64),
+            Text(String),
+        }
+        match Written::deserialize(deserializer)? {
+            Written::Number(bytes) => Ok(Self(bytes)),
+            Written::Text(text) => text.parse().map_err(de::Error::custom),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_sizes_as_people_write_them() {
+        for (text, bytes) in [
+            ("512", 512),
+            ("4k", 4096),
+            ("4 KiB", 4096),
+            ("1.5GiB", 3 << 29),
+            ("2Gi", 2 << 30),
+            ("2TB", 2_000_000_000_000),
+        ] {
+            assert_eq!(text.parse(), Ok(Size(bytes)), "{text}");
+        }
+        for text in ["", "GiB", "-1", "1.5", "1,5G", "1.2.3K", "4 KiBs", "1é", "99999999PiB"] {
+            assert!(text.parse::<Size>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn shows_the_largest_unit() {
+        let shown = [0, 1023, 4096, 1536 << 10].map(|bytes| Size(bytes).to_string());
+        assert_eq!(shown, ["0 B", "1023 B", "4 KiB", "1.5 MiB"]);
+    }
+}

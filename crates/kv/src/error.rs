@@ -1,0 +1,56 @@
+//! What can go wrong.
+
+use std::io;
+use std::path::PathBuf;
+
+use downstack_client::Contents;
+use downstack_control::Size;
+
+const SHOWN_BYTES_MAX: usize = 60;
+
+/// Why a call failed. A row's number is its line, if it came from a file.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's message says it")]
+pub enum Error {
+    #[error(transparent)]
+    Client(#[from] downstack_client::Error),
+    #[error("cannot use a temporary file in {}: {cause}", folder.display())]
+    Temporary { folder: PathBuf, cause: io::Error },
+    #[error("the node size must be a power of two from 512 to 65536, not {0}")]
+    NodeSize(u64),
+    #[error("line {row}: the key has {len} bytes, and the limit with this node size is {limit}")]
+    KeyTooLong { row: u64, len: usize, limit: usize },
+    #[error("line {row}: the value has {len} bytes, and the limit is {}", Size(crate::VALUE_BYTES_MAX as u64))]
+    ValueTooLong { row: u64, len: usize },
+    #[error("line {second}: the key {} is also on line {first}", quoted(key))]
+    Duplicate { key: Vec<u8>, first: u64, second: u64 },
+    #[error("the namespace holds no key-value store")]
+    NoStore,
+    #[error("the store has format version {0}, which needs a newer Downstack")]
+    Version(u32),
+    #[error("the store is damaged: {0}")]
+    Damaged(&'static str),
+    #[error("the namespace holds {0}, which loading would destroy")]
+    Occupied(Contents),
+    #[error("the namespace is read-only for this host")]
+    ReadOnly,
+    #[error("a store needs blocks of at most 4096 bytes, and the namespace's have {0}")]
+    BlockSize(u32),
+    #[error("the store needs {}, and the namespace has {} free beside the {} that it already holds", Size(*needed), Size(*free), Size(*held))]
+    NoRoom { needed: u64, free: u64, held: u64 },
+    #[error("another loader changed the store meanwhile; there must be only one at a time")]
+    OtherLoader,
+    #[error("the store was replaced again and again during one call")]
+    Unsettled,
+}
+
+/// Users' bytes, cut short and fit to print.
+pub(crate) fn quoted(bytes: &[u8]) -> String {
+    let shown = &bytes[..bytes.len().min(SHOWN_BYTES_MAX)];
+    let more = if shown.len() < bytes.len() { "..." } else { "" };
+    match str::from_utf8(shown) {
+        Ok(text) => format!("{text:?}{more}"),
+        Err(_) => format!("\"{}\"{more}", shown.escape_ascii()),
+    }
+}

@@ -1,0 +1,169 @@
+//! Splits delimited text into records.
+//!
+//! The `csv` crate is not used because it never fails: it reads a stray quote as best it can, and
+//! one that is never closed swallows the rest of the file into memory.
+
+use std::io::BufRead;
+
+use super::{InputError, Problem};
+use crate::VALUE_BYTES_MAX;
+
+/// Room for the longest value, and for other columns beside it.
+pub(super) const RECORD_BYTES_MAX: usize = VALUE_BYTES_MAX + (1 << 20);
+pub(super) const COLUMNS_MAX: usize = 16_384;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Dialect {
+    pub(super) delimiter: u8,
+    /// A line feed, or a carriage return in a file that has no line feeds.
+    pub(super) newline: u8,
+    pub(super) quotes: bool,
+    /// Whether spaces around a field, and outside its quotes, are dropped.
+    pub(super) trim: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Record {
+    /// Where it starts.
+    pub(super) line: u64,
+    pub(super) has_quotes: bool,
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl Record {
+    pub(super) fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    /// Its length without the empty fields at its end, which spreadsheets add.
+    pub(super) fn filled_len(&self) -> usize {
+        (0..self.len())
+            .rposition(|index| !self.field(index).trim_ascii().is_empty())
+            .map_or(0, |last| last + 1)
+    }
+
+    /// Empty if there is no such field.
+    pub(super) fn field(&self, index: usize) -> &[u8] {
+        let Some(&end) = self.ends.get(index) else { return &[] };
+        &self.bytes[index.checked_sub(1).map_or(0, |before| self.ends[before])..end]
+    }
+
+    /// Ends an unquoted field, or a quoted one that reached to `quoted_to`.
+    fn end_field(&mut self, quoted_to: Option<usize>, trim: bool) -> Result<(), Problem> {
+        let start = quoted_to.unwrap_or(self.ends.last().copied().unwrap_or(0));
+        while trim && self.bytes.len() > start && self.bytes.last() == Some(&b' ') {
+            self.bytes.pop();
+        }
+        if quoted_to.is_some_and(|end| end < self.bytes.len()) {
+            return Err(Problem::StrayQuote);
+        }
+        self.ends.push(self.bytes.len());
+        if self.ends.len() > COLUMNS_MAX { Err(Problem::TooLong) } else { Ok(()) }
+    }
+
+    /// Ends the last field, without the carriage return of a CRLF.
+    fn end(&mut self, quoted_to: Option<usize>, trim: bool) -> Result<(), Problem> {
+        let start = quoted_to.unwrap_or(self.ends.last().copied().unwrap_or(0));
+        if self.bytes.len() > start && self.bytes.last() == Some(&b'\r') {
+            self.bytes.pop();
+        }
+        self.end_field(quoted_to, trim)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    FieldStart,
+    /// Outside quotes. If the field had some, where they ended.
+    Plain(Option<usize>),
+    Quoted,
+    /// A quote within quotes: their end, or the first of a pair.
+    Quote,
+}
+
+pub(super) struct Records<R> {
+    source: R,
+    dialect: Dialect,
+    /// The line that the next byte is on.
+    line: u64,
+}
+
+impl<R: BufRead> Records<R> {
+    pub(super) fn new(source: R, dialect: Dialect, first_line: u64) -> Self {
+        Self { source, dialect, line: first_line }
+    }
+
+    /// Reads the next record that is not blank, or returns false.
+    pub(super) fn next(&mut self, record: &mut Record) -> Result<bool, InputError> {
+        loop {
+            (record.line, record.has_quotes) = (self.line, false);
+            record.bytes.clear();
+            record.ends.clear();
+            let more =
+                self.read(record).map_err(|problem| InputError { line: record.line, problem })?;
+            if record.filled_len() > 0 || !more {
+                return Ok(record.filled_len() > 0);
+            }
+        }
+    }
+
+    /// Returns false if the text ended before a newline did.
+    fn read(&mut self, record: &mut Record) -> Result<bool, Problem> {
+        let Dialect { delimiter, newline, quotes, trim } = self.dialect;
+        let mut state = State::FieldStart;
+        loop {
+            let chunk = self.source.fill_buf().map_err(Problem::Io)?;
+            let mut used = 0;
+            while let Some(&byte) = chunk.get(used) {
+                used += 1;
+                self.line += u64::from(byte == newline);
+                let quoted_to = match (state, byte) {
+                    (State::FieldStart, b' ') if trim => continue,
+                    (State::FieldStart, b'"') if quotes => {
+                        (state, record.has_quotes) = (State::Quoted, true);
+                        continue;
+                    }
+                    (State::Quoted, b'"') => {
+                        state = State::Quote;
+                        continue;
+                    }
+                    (State::Quoted, _) | (State::Quote, b'"') => {
+                        state = State::Quoted;
+                        record.bytes.push(byte);
+                        continue;
+                    }
+                    (State::Quote, _) => Some(record.bytes.len()),
+                    (State::Plain(quoted_to), _) => quoted_to,
+                    (State::FieldStart, _) => None,
+                };
+                if byte == newline {
+                    self.source.consume(used);
+                    return record.end(quoted_to, trim).map(|()| true);
+                } else if byte == delimiter {
+                    record.end_field(quoted_to, trim)?;
+                    state = State::FieldStart;
+                } else {
+                    let rest = &chunk[used - 1..];
+                    let len = rest
+                        .iter()
+                        .position(|&it| it == delimiter || it == newline)
+                        .unwrap_or(rest.len());
+                    record.bytes.extend_from_slice(&rest[..len]);
+                    (state, used) = (State::Plain(quoted_to), used - 1 + len);
+                }
+            }
+            self.source.consume(used);
+            match state {
+                State::Quoted if used == 0 || record.bytes.len() > RECORD_BYTES_MAX => {
+                    return Err(Problem::OpenQuote);
+                }
+                _ if record.bytes.len() > RECORD_BYTES_MAX => return Err(Problem::TooLong),
+                _ if used > 0 => {}
+                State::Quote => return record.end(Some(record.bytes.len()), trim).map(|()| false),
+                State::Plain(quoted_to) => return record.end(quoted_to, trim).map(|()| false),
+                _ => return record.end(None, trim).map(|()| false),
+            }
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! An immutable B+tree on an NVMe namespace. A lookup costs one round trip, whatever the height.
+//!
+//! ```no_run
+//! use downstack_client::{Namespace, Options};
+//! use downstack_kv::{BuildOptions, Builder, Overwrite, Store};
+//!
+//! # async fn example() -> Result<(), downstack_kv::Error> {
+//! let disk = Namespace::connect(&"nvme+tcp://127.0.0.1".parse()?, &Options::default()).await?;
+//!
+//! let mut builder = Builder::new(BuildOptions::default())?;
+//! builder.insert(b"pear", b"green")?;
+//! builder.insert(b"cherry", b"red")?;
+//! builder.finish()?.load(&disk, Overwrite::StoreOnly, |_| ()).await?;
+//!
+//! let store = Store::open(disk).await?;
+//! assert_eq!(store.get(b"cherry").await?.as_deref(), Some(&b"red"[..]));
+//! # Ok(()) }
+//! ```
+//!
+//! docs/kv.md describes the format, and how one store replaces another.
+
+#![forbid(unsafe_code)]
+
+pub mod blocking;
+mod builder;
+mod error;
+pub mod input;
+mod load;
+mod sort;
+mod store;
+mod superblock;
+mod tree;
+
+pub use builder::{BuildOptions, Builder, Duplicates, Table};
+pub use error::Error;
+pub use load::{Overwrite, check_destination};
+pub use store::{Lookup, Store};
+pub use superblock::Info;
+
+/// The longest key. Nodes of 512 bytes and 1 KiB take keys of only 456 and 968 bytes.
+pub const KEY_BYTES_MAX: usize = downstack_pushdown::btree::KEY_BYTES_MAX;
+/// The longest value.
+pub const VALUE_BYTES_MAX: usize = 16 << 20;

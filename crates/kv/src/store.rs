@@ -1,0 +1,154 @@
+//! Reads a store.
+
+use std::sync::{Arc, LazyLock};
+
+use downstack_client::{
+    self as client, Answer, FaultKind, Function, Namespace, Place, Read, Request,
+};
+use downstack_nvme::pdu::crc32c;
+use downstack_pushdown::btree::{self, NodeHeader, Query, SLOT_BYTES};
+use parking_lot::RwLock;
+use zerocopy::{FromBytes, FromZeros};
+
+use crate::superblock::{Superblock, Superblocks};
+use crate::{Error, Info, VALUE_BYTES_MAX};
+
+/// How many loads may overtake one call.
+const REPLACEMENTS_MAX: usize = 16;
+/// A sample reads leaves in runs of this size, and no more than this in all.
+const SAMPLE_RUN_BYTES: u64 = 256 << 10;
+const SAMPLE_BYTES_MAX: u64 = 256 << 20;
+
+static LOOKUP: LazyLock<Function> =
+    LazyLock::new(|| Function::with_native::<btree::Lookup>(downstack_objects::BTREE));
+
+/// The outcome of [`Store::look_up`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Lookup {
+    /// The key's value.
+    pub value: Option<Vec<u8>>,
+    /// How many reads of the disk it took, wherever they were issued.
+    pub reads: u64,
+}
+
+/// An open store. Clones share it, and any number of gets may be under way.
+///
+/// It follows loads: a get sees the old store or the new, never a mixture, and one that begins
+/// after a load has returned sees the new.
+#[derive(Clone, Debug)]
+pub struct Store {
+    disk: Namespace,
+    superblock: Arc<RwLock<Superblock>>,
+    place: Place,
+}
+
+impl Store {
+    /// Opens the store on `disk`.
+    pub async fn open(disk: Namespace) -> Result<Self, Error> {
+        let superblock = Superblocks::read(&disk).await?.current().ok_or(Error::NoStore)?;
+        Ok(Self { disk, superblock: Arc::new(RwLock::new(superblock)), place: Place::Anywhere })
+    }
+
+    /// The same store, with lookups that run at `place`.
+    pub fn with_place(&self, place: Place) -> Self {
+        Self { place, ..self.clone() }
+    }
+
+    /// Facts about the store as it was last seen.
+    pub fn info(&self) -> Info {
+        self.superblock.read().info()
+    }
+
+    /// The value of `key`. Damage on the way to it is an error, never `None`.
+    pub async fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+        self.look_up(key).await.map(|lookup| lookup.value)
+    }
+
+    /// Like [`Store::get`], and also says what it took.
+    pub async fn look_up(&self, key: &[u8]) -> Result<Lookup, Error> {
+        for _ in 0..REPLACEMENTS_MAX {
+            let store = *self.superblock.read();
+            let level = store.height.get() as u16 - 1;
+            let Some(query) =
+                Query::new_zeroed().fill(store.generation.get(), level, key).map(<[u8]>::to_vec)
+            else {
+                return Ok(Lookup { value: None, reads: 0 });
+            };
+            let root = [Read { file: 0, offset: store.root.get(), len: store.node_bytes.get() }];
+            let request = Request::new(&query)
+                .first_reads(&root)
+                .place(self.place)
+                .output_bytes_max(VALUE_BYTES_MAX);
+            let damage = match self.disk.run(&LOOKUP, request).await {
+                Ok(Answer { code, output, reads, .. }) => {
+                    return Ok(Lookup { value: (code == btree::FOUND).then_some(output), reads });
+                }
+                Err(client::Error::Failed(btree::BAD_VALUE)) => {
+                    "a value does not match its checksum"
+                }
+                Err(client::Error::Failed(_)) => {
+                    "a node does not match its checksum, or is out of place"
+                }
+                Err(client::Error::Fault { kind: FaultKind::OutsideFiles, .. }) => {
+                    "a node points outside the namespace"
+                }
+                Err(error) => return Err(error.into()),
+            };
+            Box::pin(self.follow_load(&store, damage)).await?;
+        }
+        Err(Error::Unsettled)
+    }
+
+    /// After a bad read of `seen`: moves on to the store that has replaced it, or reports damage.
+    async fn follow_load(&self, seen: &Superblock, damage: &'static str) -> Result<(), Error> {
+        let now = Superblocks::read(&self.disk).await?.current().ok_or(Error::NoStore)?;
+        if now.generation == seen.generation {
+            return Err(Error::Damaged(damage));
+        }
+        *self.superblock.write() = now;
+        Ok(())
+    }
+
+    /// About `count` keys, spread evenly over the store; all of them if it has no more. It reads
+    /// at most 256 MiB.
+    pub async fn sample_keys(&self, count: usize) -> Result<Vec<Vec<u8>>, Error> {
+        let store = *self.superblock.read();
+        let node_bytes = u64::from(store.node_bytes.get());
+        let leaf_bytes = store.leaves.get() * node_bytes;
+        let run_stride = leaf_bytes.div_ceil(SAMPLE_BYTES_MAX);
+        let key_stride = (store.info().keys / run_stride).div_ceil(count.max(1) as u64).max(1);
+        let (mut sample, mut seen) = (Vec::new(), 0u64);
+        for start in (0..leaf_bytes).step_by((run_stride * SAMPLE_RUN_BYTES) as usize) {
+            let run = self
+                .disk
+                .read(
+                    store.first_leaf.get() + start,
+                    SAMPLE_RUN_BYTES.min(leaf_bytes - start) as usize,
+                )
+                .await?;
+            for leaf in run.chunks(node_bytes as usize) {
+                let keys = keys_of(leaf, &store).ok_or(Error::Damaged(
+                    "a leaf does not match its checksum, or the store has been replaced",
+                ))?;
+                for key in keys {
+                    if seen.is_multiple_of(key_stride) && sample.len() < count {
+                        sample.push(key.to_vec());
+                    }
+                    seen += 1;
+                }
+            }
+        }
+        Ok(sample)
+    }
+}
+
+fn keys_of<'a>(leaf: &'a [u8], store: &Superblock) -> Option<Vec<&'a [u8]>> {
+    let (header, slots) = NodeHeader::read_from_prefix(leaf).ok()?;
+    if header.checksum != crc32c(&leaf[4..]) || header.generation != store.generation {
+        return None;
+    }
+    let slots = slots.as_chunks::<{ SLOT_BYTES as usize }>().0.get(..header.count.get().into())?;
+    let keys = slots.iter().map(|slot| btree::key_of(u32::from_le_bytes(*slot)));
+    keys.map(|(start, len)| leaf.get(start as usize..(start + len) as usize)).collect()
+}

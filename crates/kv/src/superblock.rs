@@ -1,0 +1,175 @@
+//! The two superblocks at the start of a namespace, of which the newer valid one names the store.
+
+use std::ops::Range;
+
+use downstack_client::Namespace;
+use downstack_nvme::pdu::crc32c;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::Error;
+use crate::tree::{HEIGHT_MAX, Layout, is_node_size};
+
+/// Each superblock, each level and the values start on a multiple of this.
+pub(crate) const ALIGN_BYTES: u64 = 4096;
+/// Where the superblocks end.
+pub(crate) const DATA_START: u64 = 2 * ALIGN_BYTES;
+
+const MAGIC: [u8; 16] = *b"DOWNSTACK-KV\0\0\0\0";
+const VERSION: u32 = 1;
+/// In every version the checksum follows the magic and covers the rest of the first sector.
+const CHECKED: Range<usize> = 20..512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Superblock {
+    magic: [u8; 16],
+    checksum: U32,
+    version: U32,
+    /// Counts loads.
+    pub(crate) sequence: U64,
+    /// Random, and in every node. Unlike `sequence`, a load that was cut short does not share it
+    /// with the next.
+    pub(crate) generation: U64,
+    pub(crate) node_bytes: U32,
+    /// 0 marks a namespace whose first load has not finished.
+    pub(crate) height: U32,
+    start: U64,
+    len: U64,
+    pub(crate) root: U64,
+    pub(crate) first_leaf: U64,
+    pub(crate) leaves: U64,
+    keys: U64,
+}
+
+const _: () = assert!(size_of::<Superblock>() == 96);
+
+/// Facts about a store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Info {
+    /// How many keys it has.
+    pub keys: u64,
+    /// How many nodes a lookup reads.
+    pub height: u32,
+    /// The size of each, in bytes.
+    pub node_size: u32,
+    /// The room that it takes on the namespace, in bytes.
+    pub size: u64,
+}
+
+impl Superblock {
+    /// Claims a blank namespace, so that what an interrupted first load leaves is known to be ours.
+    pub(crate) fn claim() -> Self {
+        Self { magic: MAGIC, version: VERSION.into(), ..Self::new_zeroed() }
+    }
+
+    pub(crate) fn new(sequence: u64, generation: u64, start: u64, layout: &Layout) -> Self {
+        Self {
+            sequence: sequence.into(),
+            generation: generation.into(),
+            node_bytes: layout.node_bytes.into(),
+            height: (layout.nodes.len() as u32).into(),
+            start: start.into(),
+            len: layout.bytes().into(),
+            root: (start + layout.level_offset(layout.nodes.len() - 1)).into(),
+            first_leaf: (start + layout.level_offset(0)).into(),
+            leaves: layout.nodes[0].into(),
+            keys: layout.keys.into(),
+            ..Self::claim()
+        }
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut block = self.as_bytes().to_vec();
+        block.resize(ALIGN_BYTES as usize, 0);
+        let checksum = crc32c(&block[CHECKED]);
+        block[MAGIC.len()..CHECKED.start].copy_from_slice(&checksum.to_le_bytes());
+        block
+    }
+
+    pub(crate) fn has_tree(&self) -> bool {
+        self.height != 0
+    }
+
+    /// The bytes that the store takes.
+    pub(crate) fn extent(&self) -> Range<u64> {
+        self.start.get()..self.start.get().saturating_add(self.len.get())
+    }
+
+    pub(crate) fn info(&self) -> Info {
+        Info {
+            keys: self.keys.get(),
+            height: self.height.get(),
+            node_size: self.node_bytes.get(),
+            size: self.len.get(),
+        }
+    }
+
+    fn is_plausible(&self) -> bool {
+        let (extent, node) = (self.extent(), u64::from(self.node_bytes.get()));
+        let holds = |offset: U64, nodes: u64| {
+            let end = nodes.checked_mul(node).and_then(|len| len.checked_add(offset.get()));
+            offset.get().is_multiple_of(ALIGN_BYTES)
+                && extent.start <= offset.get()
+                && end.is_some_and(|end| end <= extent.end)
+        };
+        let aligned =
+            extent.start.is_multiple_of(ALIGN_BYTES) && extent.end.is_multiple_of(ALIGN_BYTES);
+        let tree = is_node_size(node) && self.height <= HEIGHT_MAX && self.leaves > 0;
+        let placed = aligned
+            && extent.start >= DATA_START
+            && holds(self.root, 1)
+            && holds(self.first_leaf, self.leaves.get());
+        self.sequence < u64::MAX && (!self.has_tree() || (tree && placed))
+    }
+}
+
+/// What the two places hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Superblocks {
+    /// The newer valid one, and its place: 0 or 1.
+    pub(crate) newer: Option<(Superblock, u64)>,
+    pub(crate) older: Option<Superblock>,
+}
+
+impl Superblocks {
+    /// One that is invalid beside a valid store is taken for a write that was cut short. Had that
+    /// write finished, the valid one's root would be gone, so no stale answer can come of this.
+    pub(crate) async fn read(disk: &Namespace) -> Result<Self, Error> {
+        if disk.size() < DATA_START {
+            return Ok(Self::default());
+        }
+        let (mut valid, mut damaged) = (Vec::new(), false);
+        for (block, place) in
+            disk.read(0, DATA_START as usize).await?.chunks(ALIGN_BYTES as usize).zip(0..)
+        {
+            let Ok((found, _)) = Superblock::read_from_prefix(block) else { continue };
+            match (found.magic == MAGIC, found.checksum == crc32c(&block[CHECKED])) {
+                (false, false) => {}
+                (true, true) if found.version != VERSION => {
+                    return Err(Error::Version(found.version.get()));
+                }
+                (true, true) if found.is_plausible() => valid.push((found, place)),
+                _ => damaged = true,
+            }
+        }
+        valid.sort_by_key(|(found, _)| found.sequence.get());
+        let (newer, older) = (valid.pop(), valid.pop().map(|(found, _)| found));
+        match newer.filter(|(found, _)| found.has_tree()) {
+            None if damaged => Err(Error::Damaged("it has no valid superblock")),
+            Some((found, _))
+                if found.extent().end > disk.size()
+                    && found.extent().end > disk.refresh_size().await? =>
+            {
+                Err(Error::Damaged("it reaches past the end of the namespace"))
+            }
+            _ => Ok(Self { newer, older }),
+        }
+    }
+
+    /// The store, if there is one.
+    pub(crate) fn current(&self) -> Option<Superblock> {
+        self.newer.map(|(found, _)| found).filter(Superblock::has_tree)
+    }
+}

@@ -1,0 +1,132 @@
+//! The controller's side of a transaction.
+
+use subtle::ConstantTimeEq;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::message::{self, Fields, Offer};
+use super::{Entropy, Failure, Group, Hash, Parties, Transaction};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Awaiting {
+    Negotiate,
+    Reply,
+    Success,
+    Nothing(Result<(), Failure>),
+}
+
+/// Checks one transaction. Give it each Authentication Send, and ask it for each Receive.
+pub struct Verifier {
+    parties: Parties,
+    hash: Hash,
+    group: Group,
+    entropy: Entropy,
+    id: u16,
+    awaiting: Awaiting,
+    unsent: Option<Vec<u8>>,
+}
+
+impl Verifier {
+    /// A transaction that must use this hash and this group.
+    pub fn new(parties: Parties, hash: Hash, group: Group, entropy: Entropy) -> Self {
+        Self { parties, hash, group, entropy, id: 0, awaiting: Awaiting::Negotiate, unsent: None }
+    }
+
+    /// Takes a message from the host. With a large group this computes for milliseconds.
+    pub fn take_message(&mut self, message: &[u8]) {
+        let taken = match self.awaiting {
+            Awaiting::Nothing(Err(failure)) => Err(failure),
+            _ if self.unsent.is_some() => Err(Failure::Sequence),
+            Awaiting::Negotiate => self.challenge(message),
+            Awaiting::Reply => self.check(message),
+            Awaiting::Success => message::expect(message, message::SUCCESS_2, self.id)
+                .map(|_| Awaiting::Nothing(Ok(()))),
+            Awaiting::Nothing(Ok(())) => Err(Failure::Sequence),
+        };
+        self.awaiting = taken.unwrap_or_else(|failure| {
+            // A host that has given up asks for no answer.
+            let answered = !message.starts_with(&message::FAILURE_2);
+            self.unsent = answered.then(|| message::failure(message::FAILURE_1, self.id, failure));
+            Awaiting::Nothing(Err(failure))
+        });
+    }
+
+    /// The message for the host. Asking when there is none fails the transaction.
+    pub fn next_message(&mut self) -> Vec<u8> {
+        self.unsent.take().unwrap_or_else(|| {
+            self.awaiting = Awaiting::Nothing(Err(Failure::Sequence));
+            message::failure(message::FAILURE_1, self.id, Failure::Sequence)
+        })
+    }
+
+    /// How the transaction has ended, once the host has been told.
+    pub fn outcome(&self) -> Option<Result<(), Failure>> {
+        match self.awaiting {
+            Awaiting::Nothing(outcome) if self.unsent.is_none() => Some(outcome),
+            _ => None,
+        }
+    }
+
+    fn challenge(&mut self, negotiate: &[u8]) -> Result<Awaiting, Failure> {
+        let (kind, rest);
+        (kind, self.id, rest) = message::open(negotiate)?;
+        let offers = match (kind, rest) {
+            (message::NEGOTIATE, [0, count, offers @ ..]) => {
+                offers.chunks(size_of::<Offer>()).take((*count).into())
+            }
+            (message::NEGOTIATE, [1..=255, ..]) => return Err(Failure::SecureChannel),
+            _ => return Err(Failure::Sequence),
+        };
+        let mut offers = offers.filter_map(|bytes| Offer::read_from_bytes(bytes).ok());
+        let offer =
+            offers.find(|offer| offer.protocol == message::PROTOCOL).ok_or(Failure::Protocol)?;
+        let lists =
+            |ids: &[u8], count: u8, id: u8| ids.iter().take(count.into()).any(|&it| it == id);
+        if !lists(&offer.hashes, offer.hash_count, self.hash as u8) {
+            return Err(Failure::Hash);
+        }
+        if !lists(&offer.groups, offer.group_count, self.group as u8) {
+            return Err(Failure::Group);
+        }
+        let public = self.group.public_value(self.entropy.exponent());
+        let fields = Fields {
+            hash_len: self.hash.len() as u8,
+            reserved: 0,
+            choice: self.hash as u8,
+            group: self.group as u8,
+            public_len: (public.len() as u16).into(),
+            sequence: self.entropy.sequence().into(),
+        };
+        let parts = [fields.as_bytes(), self.entropy.challenge(self.hash), &public];
+        self.unsent = Some(message::build(message::CHALLENGE, self.id, &parts));
+        Ok(Awaiting::Reply)
+    }
+
+    fn check(&mut self, reply: &[u8]) -> Result<Awaiting, Failure> {
+        let (fields, values) = message::expect(reply, message::REPLY, self.id)?;
+        let len = self.hash.len();
+        if usize::from(fields.hash_len) != len {
+            return Err(Failure::Hash);
+        }
+        let [response, theirs, public] =
+            message::values(values, [len, len, fields.public_len.get().into()])?;
+        let shared = self.group.shared_value(public, self.entropy.exponent())?;
+        let transaction = Transaction { id: self.id, hash: self.hash, shared };
+        let ours = self.entropy.challenge(self.hash);
+        let expected = transaction.host_response(&self.parties, ours, self.entropy.sequence());
+        let mutual = fields.choice & 1 != 0;
+        // The specification forbids a host to return our own challenge.
+        if !bool::from(response.ct_eq(&expected)) || (mutual && theirs == ours) {
+            return Err(Failure::Mismatch);
+        }
+        let proof = match mutual {
+            true => transaction
+                .controller_response(&self.parties, theirs, fields.sequence.get())
+                .ok_or(Failure::Mismatch)?,
+            false => Vec::new(),
+        };
+        let fields = Fields { hash_len: len as u8, choice: mutual.into(), ..Fields::default() };
+        self.unsent =
+            Some(message::build(message::SUCCESS_1, self.id, &[fields.as_bytes(), &proof]));
+        Ok(if mutual { Awaiting::Success } else { Awaiting::Nothing(Ok(())) })
+    }
+}

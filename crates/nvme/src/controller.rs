@@ -1,0 +1,390 @@
+//! A controller's end of one connection: the handshake, capsules, R2T and completions.
+
+use crate::command::Sgl;
+use crate::fabrics::Connect;
+use crate::pdu::{Decoder, Encoder, Greeting, Item, Pdu, Piece};
+use crate::{Command, Completion, ProtocolError, Status};
+
+/// SQHD when the host has turned flow control off.
+const NO_HEAD: u16 = 0xffff;
+
+/// What a [`Queue`] takes from its host.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Data in a capsule, in bytes. More ends the connection.
+    pub capsule_data_bytes: u32,
+    /// Data for one command, in bytes. More fails the command. Also MAXH2CDATA.
+    pub transfer_bytes: u32,
+}
+
+/// A command that the host is waiting for. Completing it consumes it, so it completes once.
+#[derive(Debug, PartialEq, Eq)]
+#[must_use = "the host is waiting for this command"]
+pub struct Pending {
+    slot: u16,
+    command_id: u16,
+}
+
+impl Pending {
+    /// A number below the queue's depth that no other pending command has.
+    pub fn slot(&self) -> usize {
+        self.slot.into()
+    }
+}
+
+/// Where a command's data is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transfer<'a> {
+    /// The host sent it in the capsule, and it matches its digest. Empty if there is none.
+    Here(&'a [u8]),
+    /// The host has this many bytes, and sends them after [`Queue::request_data`].
+    AtHost(u32),
+    /// The host has room for this many bytes.
+    ToHost(u32),
+}
+
+/// What the host's bytes amount to.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Event<'a> {
+    /// A new command.
+    Command(Pending, Command, Transfer<'a>),
+    /// Some of the data that [`Queue::request_data`] asked for. Do not act on it yet.
+    Data {
+        /// [`Pending::slot`].
+        slot: usize,
+        /// Where in the command's data it belongs.
+        offset: usize,
+        /// The bytes.
+        bytes: &'a [u8],
+    },
+    /// All of that data has come.
+    DataEnd {
+        /// [`Pending::slot`].
+        slot: usize,
+        /// False if some of it did not match its digest.
+        intact: bool,
+    },
+}
+
+/// An R2T that the host has not yet answered in full.
+#[derive(Clone, Copy, Debug)]
+struct Awaited {
+    command_id: u16,
+    received: u32,
+    len: u32,
+    intact: bool,
+}
+
+/// The PDU whose data is arriving.
+#[derive(Clone, Copy, Debug)]
+enum Arriving {
+    Nothing,
+    Capsule(Command, u32),
+    Requested(usize),
+}
+
+/// One submission and completion queue pair. Every method that takes `out` appends bytes that
+/// the caller must send, in order.
+#[derive(Debug)]
+pub struct Queue {
+    limits: Limits,
+    decoder: Decoder,
+    /// `None` until the handshake.
+    encoder: Option<Encoder>,
+    arriving: Arriving,
+    /// How much of `arriving`'s capsule data is in the caller's spill buffer.
+    spilled: usize,
+    awaited: Vec<Option<Awaited>>,
+    free_slots: Vec<u16>,
+    id: u16,
+    head: usize,
+    flow_control: bool,
+}
+
+impl Queue {
+    /// A queue that waits for an ICReq. Until [`Queue::connected`] it takes one command at a time.
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            decoder: Decoder::default(),
+            encoder: None,
+            arriving: Arriving::Nothing,
+            spilled: 0,
+            awaited: vec![None],
+            free_slots: vec![0],
+            id: 0,
+            head: 0,
+            flow_control: true,
+        }
+    }
+
+    /// Gives the queue the ID and size that `connect` asked for. Call it before completing that.
+    pub fn connected(&mut self, connect: &Connect) {
+        let had = self.awaited.len();
+        let entries = had.max(usize::from(connect.queue_size) + 1);
+        self.free_slots.extend((had..entries).rev().map(|slot| slot as u16));
+        self.awaited.resize(entries, None);
+        // Connect itself took the first entry.
+        (self.id, self.head) = (connect.queue_id, 1 % entries);
+        self.flow_control = !connect.no_flow_control;
+    }
+
+    /// The QID.
+    pub fn id(&self) -> u16 {
+        self.id
+    }
+
+    /// How many commands may be pending.
+    pub fn depth(&self) -> usize {
+        self.awaited.len()
+    }
+
+    /// How many commands are pending.
+    pub fn pending(&self) -> usize {
+        self.depth() - self.free_slots.len()
+    }
+
+    /// Takes the next event off the front of `input`; `None` means that `input` is used up.
+    ///
+    /// Capsule data is borrowed from `input` when it is there in one piece, and is otherwise
+    /// collected in `spill`, which must be the same buffer each time. A command that breaks the
+    /// transport's rules is completed here. After an error, send `out` and close.
+    #[inline]
+    pub fn next_event<'input: 'a, 'a>(
+        &mut self,
+        input: &mut &'input [u8],
+        spill: &'a mut Vec<u8>,
+        out: &mut Vec<u8>,
+    ) -> Result<Option<Event<'a>>, ProtocolError> {
+        match self.advance(input, spill, out) {
+            Ok(Some((Event::Command(pending, command, _), true))) => {
+                Ok(Some(Event::Command(pending, command, Transfer::Here(spill))))
+            }
+            Ok(found) => Ok(found.map(|(event, _)| event)),
+            Err(error) => {
+                Encoder::termination(error, out);
+                Err(error)
+            }
+        }
+    }
+
+    /// The next event, and whether its capsule data is in `spill`.
+    #[inline]
+    fn advance<'a>(
+        &mut self,
+        input: &mut &'a [u8],
+        spill: &mut Vec<u8>,
+        out: &mut Vec<u8>,
+    ) -> Result<Option<(Event<'a>, bool)>, ProtocolError> {
+        let mut whole: &[u8] = &[];
+        loop {
+            let event = match (self.decoder.next(input)?, self.arriving) {
+                (None, _) => {
+                    self.spill(whole, spill);
+                    return Ok(None);
+                }
+                (Some(Item::Header(pdu)), _) => self.header(pdu, out)?,
+                (Some(Item::Data(bytes)), Arriving::Capsule(_, len)) => {
+                    if bytes.len() == len as usize {
+                        whole = bytes;
+                    } else {
+                        self.spill(bytes, spill);
+                    }
+                    None
+                }
+                (Some(Item::End { intact }), Arriving::Capsule(command, len)) => {
+                    let spilled = std::mem::take(&mut self.spilled) > 0;
+                    let data = std::mem::take(&mut whole);
+                    match self.admit(command, len, data, intact, out)? {
+                        Some(event) => return Ok(Some((event, spilled))),
+                        None => None,
+                    }
+                }
+                (Some(item), Arriving::Requested(slot)) => self.requested_data(slot, item),
+                (Some(_), Arriving::Nothing) => unreachable!("data follows a header"),
+            };
+            if let Some(event) = event {
+                return Ok(Some((event, false)));
+            }
+        }
+    }
+
+    fn spill(&mut self, bytes: &[u8], spill: &mut Vec<u8>) {
+        spill.truncate(self.spilled);
+        spill.extend_from_slice(bytes);
+        self.spilled = spill.len();
+    }
+
+    #[inline]
+    fn header<'a>(
+        &mut self,
+        pdu: Pdu,
+        out: &mut Vec<u8>,
+    ) -> Result<Option<Event<'a>>, ProtocolError> {
+        match (pdu, self.encoder.is_some()) {
+            (Pdu::Command(command, 0), true) => return self.admit(command, 0, &[], true, out),
+            (Pdu::Command(command, len), true) => {
+                let limit = self.limits.capsule_data_bytes;
+                if len > limit {
+                    return Err(ProtocolError::TooLong { len, limit });
+                }
+                self.arriving = Arriving::Capsule(command, len);
+            }
+            (Pdu::HostData(piece), true) => self.arriving = self.expect(piece)?,
+            (Pdu::HostGreeting(host), false) => {
+                host.check()?;
+                let encoder = Encoder::new(host.digests, host.alignment);
+                let ours = Greeting { alignment: 0, limit: self.limits.transfer_bytes, ..host };
+                encoder.header(&Pdu::ControllerGreeting(ours), out);
+                self.decoder.set_digests(host.digests);
+                self.encoder = Some(encoder);
+            }
+            _ => return Err(pdu.unexpected()),
+        }
+        Ok(None)
+    }
+
+    fn expect(&self, piece: Piece) -> Result<Arriving, ProtocolError> {
+        let Some(Some(awaited)) = self.awaited.get(usize::from(piece.tag)) else {
+            return Err(ProtocolError::field("TTAG", 10, piece.tag));
+        };
+        if piece.command_id != awaited.command_id {
+            return Err(ProtocolError::field("CCCID", 8, piece.command_id));
+        }
+        if piece.offset != awaited.received || piece.len > awaited.len - awaited.received {
+            return Err(ProtocolError::OutOfRange { offset: piece.offset, len: piece.len });
+        }
+        Ok(Arriving::Requested(piece.tag.into()))
+    }
+
+    fn requested_data<'a>(&mut self, slot: usize, item: Item<'a>) -> Option<Event<'a>> {
+        let awaited = self.awaited[slot].as_mut().expect("the header was checked");
+        if let Item::Data(bytes) = item {
+            let offset = awaited.received as usize;
+            awaited.received += bytes.len() as u32;
+            return Some(Event::Data { slot, offset, bytes });
+        }
+        awaited.intact &= item == Item::End { intact: true };
+        let finished = self.awaited[slot].take_if(|awaited| awaited.received == awaited.len)?;
+        Some(Event::DataEnd { slot, intact: finished.intact })
+    }
+
+    #[inline]
+    fn admit<'a>(
+        &mut self,
+        command: Command,
+        capsule_len: u32,
+        data: &'a [u8],
+        intact: bool,
+        out: &mut Vec<u8>,
+    ) -> Result<Option<Event<'a>>, ProtocolError> {
+        let Some(slot) = self.free_slots.pop() else {
+            return Err(ProtocolError::Sequence("more commands than the queue holds"));
+        };
+        self.head = if self.head + 1 == self.depth() { 0 } else { self.head + 1 };
+        let pending = Pending { slot, command_id: command.id() };
+        let len = command.sgl.length.get();
+        let transfer = match (command.sgl.kind, capsule_len) {
+            _ if !intact => Err(Status::TRANSIENT_TRANSPORT_ERROR),
+            _ if command.is_fused() || len > self.limits.transfer_bytes => {
+                Err(Status::INVALID_FIELD)
+            }
+            (_, 0) if len == 0 => Ok(Transfer::Here(&[])),
+            (Sgl::IN_CAPSULE, _) if !command.sends_data() => Err(Status::SGL_TYPE_INVALID),
+            (Sgl::IN_CAPSULE, _) if command.sgl.address != 0 => Err(Status::SGL_OFFSET_INVALID),
+            (Sgl::IN_CAPSULE, _) if len != capsule_len => Err(Status::SGL_LENGTH_INVALID),
+            (Sgl::IN_CAPSULE, _) => Ok(Transfer::Here(data)),
+            (Sgl::TRANSPORT, 0) if command.sends_data() => Ok(Transfer::AtHost(len)),
+            (Sgl::TRANSPORT, 0) => Ok(Transfer::ToHost(len)),
+            _ => Err(Status::SGL_TYPE_INVALID),
+        };
+        match transfer {
+            Ok(transfer) => Ok(Some(Event::Command(pending, command, transfer))),
+            Err(status) => {
+                self.complete(pending, status, 0, out);
+                Ok(None)
+            }
+        }
+    }
+
+    #[inline]
+    fn encoder(&self) -> Encoder {
+        self.encoder.expect("a command is pending, so the handshake is over")
+    }
+
+    /// Asks for the `len` bytes of a [`Transfer::AtHost`]. The command must not be completed
+    /// before its [`Event::DataEnd`].
+    pub fn request_data(&mut self, pending: &Pending, len: u32, out: &mut Vec<u8>) {
+        let Pending { slot: tag, command_id } = *pending;
+        self.awaited[pending.slot()] = Some(Awaited { command_id, received: 0, len, intact: true });
+        let piece = Piece { command_id, tag, len, ..Piece::default() };
+        self.encoder().header(&Pdu::ReadyToTransfer(piece), out);
+    }
+
+    /// Completes a command that returns no data.
+    #[inline]
+    pub fn complete(&mut self, pending: Pending, status: Status, result: u64, out: &mut Vec<u8>) {
+        let head = if self.flow_control { self.head as u16 } else { NO_HEAD };
+        let completion = Completion::new(pending.command_id, status, result);
+        self.encoder().header(&Pdu::Response(completion.on_queue(self.id, head)), out);
+        self.release(pending);
+    }
+
+    /// Completes a command with success and the `len` bytes that `append` adds to `out`.
+    #[inline]
+    pub fn complete_with_data(
+        &mut self,
+        pending: Pending,
+        len: usize,
+        out: &mut Vec<u8>,
+        append: impl FnOnce(&mut Vec<u8>),
+    ) {
+        let start = self.start_data(&pending, len, out);
+        append(out);
+        assert_eq!(out.len() - start, len, "the header announced other data");
+        let digest = self.encoder().data_digest(&out[start..]);
+        self.end_data(pending, digest, out);
+    }
+
+    /// Completes a command with success and `data`, without copying it. The caller must send
+    /// `data` before the byte of `out` whose index this returns.
+    #[inline]
+    pub fn complete_around(&mut self, pending: Pending, data: &[u8], out: &mut Vec<u8>) -> usize {
+        let start = self.start_data(&pending, data.len(), out);
+        self.end_data(pending, self.encoder().data_digest(data), out);
+        start
+    }
+
+    #[inline]
+    fn start_data(&self, pending: &Pending, len: usize, out: &mut Vec<u8>) -> usize {
+        assert!(len > 0, "C2HData cannot be empty");
+        let piece = Piece {
+            command_id: pending.command_id,
+            len: len as u32,
+            last: true,
+            // The shortcut has nowhere to put SQHD, so it needs flow control to be off.
+            success: !self.flow_control,
+            ..Piece::default()
+        };
+        self.encoder().header(&Pdu::ControllerData(piece), out);
+        out.len()
+    }
+
+    #[inline]
+    fn end_data(&mut self, pending: Pending, digest: Option<[u8; 4]>, out: &mut Vec<u8>) {
+        if let Some(digest) = digest {
+            out.extend(digest);
+        }
+        if self.flow_control {
+            self.complete(pending, Status::SUCCESS, 0, out);
+        } else {
+            self.release(pending);
+        }
+    }
+
+    #[inline]
+    fn release(&mut self, pending: Pending) {
+        assert!(self.awaited[pending.slot()].is_none(), "completed while its data is arriving");
+        self.free_slots.push(pending.slot);
+    }
+}

@@ -1,0 +1,222 @@
+//! Fabrics commands: Connect, the properties and authentication.
+
+use std::mem::offset_of;
+
+use zerocopy::little_endian::U16;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::command::{halves, joined};
+use crate::{Command, Nqn};
+
+pub(crate) const OPCODE: u8 = 0x7f;
+const PROPERTY_SET: u8 = 0x00;
+const CONNECT: u8 = 0x01;
+const PROPERTY_GET: u8 = 0x04;
+const AUTH_SEND: u8 = 0x05;
+const AUTH_RECEIVE: u8 = 0x06;
+/// SECP E9h with SPSP 0101h: in-band authentication.
+const AUTH_PROTOCOL: u32 = 0xe901_0100;
+const DISABLE_FLOW_CONTROL: u32 = 1 << 18;
+
+/// The CNTLID with which a host asks for a new controller.
+pub const ANY_CONTROLLER: u16 = 0xffff;
+/// ATR, in a Connect's result: the host must authenticate before anything else.
+pub const AUTHENTICATE: u64 = 1 << 17;
+/// The data that a fabrics or an admin command may carry in its capsule, whatever IOCCSZ says.
+pub const ADMIN_CAPSULE_DATA_BYTES: u32 = 8192;
+
+/// Offsets of properties, and their bits.
+pub mod property {
+    /// CAP, the only property here that has 8 bytes.
+    pub const CAPABILITIES: u32 = 0x00;
+    /// VS.
+    pub const VERSION: u32 = 0x08;
+    /// CC.
+    pub const CONFIGURATION: u32 = 0x14;
+    /// CSTS.
+    pub const STATUS: u32 = 0x1c;
+
+    /// CC.EN.
+    pub const ENABLE: u64 = 1;
+    /// CC.SHN: any value but zero asks for a shutdown.
+    pub const SHUTDOWN: u64 = 3 << 14;
+    /// CC.IOSQES and CC.IOCQES for 64-byte commands and 16-byte completions.
+    pub const ENTRY_SIZES: u64 = 6 << 16 | 4 << 20;
+    /// CSTS.RDY.
+    pub const READY: u64 = 1;
+    /// CSTS.CFS.
+    pub const FATAL: u64 = 2;
+    /// CSTS.SHST = 01b.
+    pub const SHUTTING_DOWN: u64 = 1 << 2;
+    /// CSTS.SHST = 10b.
+    pub const SHUT_DOWN: u64 = 2 << 2;
+}
+
+/// A fabrics command, taken apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fabrics {
+    /// Connect.
+    Connect(Connect),
+    /// Property Get.
+    GetProperty {
+        /// One of [`property`].
+        offset: u32,
+        /// Whether the host reads 8 bytes and not 4.
+        wide: bool,
+    },
+    /// Property Set, of 4 bytes.
+    SetProperty {
+        /// One of [`property`].
+        offset: u32,
+        /// The new value.
+        value: u64,
+    },
+    /// Authentication Send, of this many bytes.
+    AuthSend(u32),
+    /// Authentication Receive, of up to this many bytes.
+    AuthReceive(u32),
+}
+
+/// The fields of a Connect command.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Connect {
+    /// RECFMT; only 0 is defined.
+    pub format: u16,
+    /// QID; 0 is the admin queue.
+    pub queue_id: u16,
+    /// SQSIZE: one less than the number of entries.
+    pub queue_size: u16,
+    /// Whether the host asks to do without SQ head pointers.
+    pub no_flow_control: bool,
+    /// KATO in milliseconds; 0 turns the timer off.
+    pub keep_alive_ms: u32,
+}
+
+impl Fabrics {
+    /// Takes `command` apart, if it is one of these.
+    pub fn parse(command: &Command) -> Option<Self> {
+        let [first, second, third, fourth, ..] = command.dwords();
+        Some(match command.fabrics_type()? {
+            CONNECT => Self::Connect(Connect {
+                format: first as u16,
+                queue_id: (first >> 16) as u16,
+                queue_size: second as u16,
+                no_flow_control: second & DISABLE_FLOW_CONTROL != 0,
+                keep_alive_ms: third,
+            }),
+            PROPERTY_GET => Self::GetProperty { offset: second, wide: first & 7 == 1 },
+            PROPERTY_SET => Self::SetProperty { offset: second, value: joined(third, fourth) },
+            AUTH_SEND if first == AUTH_PROTOCOL => Self::AuthSend(second),
+            AUTH_RECEIVE if first == AUTH_PROTOCOL => Self::AuthReceive(second),
+            _ => return None,
+        })
+    }
+
+    /// The command.
+    pub fn command(self) -> Command {
+        let (kind, dwords) = match self {
+            Self::Connect(connect) => {
+                let first = u32::from(connect.format) | u32::from(connect.queue_id) << 16;
+                let attributes = if connect.no_flow_control { DISABLE_FLOW_CONTROL } else { 0 };
+                let second = u32::from(connect.queue_size) | attributes;
+                (CONNECT, [first, second, connect.keep_alive_ms, 0, 0, 0])
+            }
+            Self::GetProperty { offset, wide } => (PROPERTY_GET, [wide.into(), offset, 0, 0, 0, 0]),
+            Self::SetProperty { offset, value } => {
+                let [low, high] = halves(value);
+                (PROPERTY_SET, [0, offset, low, high, 0, 0])
+            }
+            Self::AuthSend(len) => (AUTH_SEND, [AUTH_PROTOCOL, len, 0, 0, 0, 0]),
+            Self::AuthReceive(len) => (AUTH_RECEIVE, [AUTH_PROTOCOL, len, 0, 0, 0, 0]),
+        };
+        Command::new(OPCODE, kind.into(), dwords)
+    }
+}
+
+/// The data of a Connect command.
+#[derive(Clone, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct ConnectData {
+    /// HOSTID.
+    pub host_id: [u8; 16],
+    /// CNTLID: [`ANY_CONTROLLER`] for an admin queue.
+    pub controller_id: U16,
+    reserved: [u8; 238],
+    /// SUBNQN.
+    pub subsystem: [u8; 256],
+    /// HOSTNQN.
+    pub host: [u8; 256],
+    reserved_tail: [u8; 256],
+}
+
+const _: () = assert!(size_of::<ConnectData>() == 1024 && offset_of!(ConnectData, host) == 512);
+
+impl ConnectData {
+    /// The data with which `host` connects to a controller of `subsystem`.
+    pub fn new(host: &Nqn, host_id: [u8; 16], subsystem: &Nqn, controller_id: u16) -> Self {
+        Self {
+            host_id,
+            controller_id: controller_id.into(),
+            subsystem: subsystem.to_field(),
+            host: host.to_field(),
+            ..Self::new_zeroed()
+        }
+    }
+}
+
+/// The parameter that a Connect Invalid Parameters status blames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each is a field of Connect or of its data")]
+pub enum ConnectField {
+    QueueId,
+    QueueSize,
+    ControllerId,
+    Subsystem,
+    Host,
+}
+
+impl ConnectField {
+    /// The completion's result: IPO, and IATTR set if that offset is in the data.
+    pub const fn result(self) -> u64 {
+        const IN_DATA: u64 = 1 << 16;
+        match self {
+            Self::QueueId => 42,
+            Self::QueueSize => 44,
+            Self::ControllerId => IN_DATA | offset_of!(ConnectData, controller_id) as u64,
+            Self::Subsystem => IN_DATA | offset_of!(ConnectData, subsystem) as u64,
+            Self::Host => IN_DATA | offset_of!(ConnectData, host) as u64,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn connect_has_known_bytes() {
+        let connect = Fabrics::Connect(Connect {
+            format: 0,
+            queue_id: 3,
+            queue_size: 127,
+            no_flow_control: true,
+            keep_alive_ms: 5000,
+        });
+        let command = connect.command();
+        assert_eq!(command.as_bytes()[..5], [0x7f, 0x40, 0, 0, 0x01]);
+        assert_eq!(command.as_bytes()[40..52], [0, 0, 3, 0, 127, 0, 4, 0, 0x88, 0x13, 0, 0]);
+        assert_eq!(Fabrics::parse(&command), Some(connect));
+        assert!(command.sends_data() && !command.returns_data());
+    }
+
+    #[test]
+    fn properties_have_known_bytes() {
+        let get = Fabrics::GetProperty { offset: property::CAPABILITIES, wide: true }.command();
+        assert_eq!((get.as_bytes()[4], get.as_bytes()[40]), (0x04, 1));
+        let set = Fabrics::SetProperty { offset: property::CONFIGURATION, value: 0x46_0001 };
+        assert_eq!(set.command().as_bytes()[44..52], [0x14, 0, 0, 0, 1, 0, 0x46, 0]);
+        assert_eq!(Fabrics::parse(&set.command()), Some(set));
+    }
+}

@@ -1,0 +1,240 @@
+//! A host's end of one connection: the handshake, command IDs, data in both directions.
+
+use crate::command::Sgl;
+use crate::fabrics::ADMIN_CAPSULE_DATA_BYTES;
+use crate::pdu::{Decoder, Encoder, Greeting, Item, Pdu, Piece};
+use crate::{Command, Completion, Digests, ProtocolError, Status};
+
+/// The deepest queue. A command's ID is its slot and, above that, a count of the slot's uses, so
+/// that a late or repeated completion is noticed.
+pub const DEPTH_MAX: usize = 1 << 12;
+/// The least MAXH2CDATA that the specification allows.
+const HOST_DATA_BYTES_MIN: u32 = 4096;
+
+/// How much data a command returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Returns {
+    /// This many bytes, or the command fails. 0 if it returns none.
+    Exactly(u32),
+    /// Up to this many bytes. Only for a command that also sends data, since the SGL then
+    /// describes what is sent.
+    AtMost(u32),
+}
+
+/// A command that has completed.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Completed {
+    /// What [`Queue::submit`] returned.
+    pub slot: usize,
+    /// The response. Data that did not match its digest makes it a Transient Transport Error.
+    pub completion: Completion,
+    /// The data that came with it.
+    pub data: Vec<u8>,
+}
+
+#[derive(Debug)]
+struct InFlight {
+    returns: Returns,
+    received: Vec<u8>,
+    intact: bool,
+    /// Data that waits for R2Ts, and how much of it has been sent.
+    outgoing: Vec<u8>,
+    sent: usize,
+}
+
+#[derive(Debug, Default)]
+struct Slot {
+    command_id: u16,
+    in_flight: Option<InFlight>,
+}
+
+/// One submission and completion queue pair. Every method that takes `out` appends bytes that
+/// the caller must send, in order.
+#[derive(Debug)]
+pub struct Queue {
+    digests: Digests,
+    decoder: Decoder,
+    /// With MAXH2CDATA; `None` until the handshake.
+    encoder: Option<(Encoder, u32)>,
+    capsule_data_bytes: u32,
+    slots: Vec<Slot>,
+    free_slots: Vec<u16>,
+    /// The slot whose C2HData is arriving, and whether that PDU completes it.
+    arriving: (usize, bool),
+}
+
+impl Queue {
+    /// Starts the handshake of a queue for up to `depth` commands at once.
+    pub fn new(digests: Digests, depth: usize, out: &mut Vec<u8>) -> Self {
+        assert!((1..=DEPTH_MAX).contains(&depth), "a queue cannot hold {depth} commands");
+        let greeting = Greeting { digests, ..Greeting::default() };
+        Encoder::default().header(&Pdu::HostGreeting(greeting), out);
+        Self {
+            digests,
+            decoder: Decoder::default(),
+            encoder: None,
+            capsule_data_bytes: ADMIN_CAPSULE_DATA_BYTES,
+            slots: (0..depth as u16)
+                .map(|command_id| Slot { command_id, in_flight: None })
+                .collect(),
+            free_slots: (0..depth as u16).rev().collect(),
+            arriving: (0, false),
+        }
+    }
+
+    /// Whether the handshake is over.
+    pub fn is_ready(&self) -> bool {
+        self.encoder.is_some()
+    }
+
+    /// Sets how much data goes in a capsule. An I/O queue needs this after its Connect.
+    pub fn set_capsule_data_bytes(&mut self, bytes: u32) {
+        self.capsule_data_bytes = bytes;
+    }
+
+    /// Sends `command` with `data`, and returns its slot, which is below the queue's depth.
+    /// Returns `None` if the queue is full or not yet ready.
+    #[inline]
+    pub fn submit(
+        &mut self,
+        mut command: Command,
+        data: &[u8],
+        returns: Returns,
+        out: &mut Vec<u8>,
+    ) -> Option<usize> {
+        let (encoder, _) = self.encoder?;
+        let len = u32::try_from(data.len()).expect("an SGL describes less than 4 GiB");
+        let index = usize::from(self.free_slots.pop()?);
+        let slot = &mut self.slots[index];
+        slot.command_id = slot.command_id.wrapping_add(DEPTH_MAX as u16);
+        command.id = slot.command_id.into();
+        let in_capsule = (1..=self.capsule_data_bytes).contains(&len);
+        command.sgl = match returns {
+            _ if in_capsule => Sgl::new(Sgl::IN_CAPSULE, len),
+            Returns::Exactly(returned) if len == 0 => Sgl::new(Sgl::TRANSPORT, returned),
+            _ => Sgl::new(Sgl::TRANSPORT, len),
+        };
+        let (now, later) = data.split_at(if in_capsule { data.len() } else { 0 });
+        encoder.pdu(&Pdu::Command(command, now.len() as u32), now, out);
+        let outgoing = later.to_vec();
+        slot.in_flight =
+            Some(InFlight { returns, received: Vec::new(), intact: true, outgoing, sent: 0 });
+        Some(index)
+    }
+
+    /// Takes bytes off the front of `input` until a command completes. `None` means that `input`
+    /// is used up. After an error, close the connection.
+    #[inline]
+    pub fn next_completed(
+        &mut self,
+        input: &mut &[u8],
+        out: &mut Vec<u8>,
+    ) -> Result<Option<Completed>, ProtocolError> {
+        while let Some(item) = self.decoder.next(input)? {
+            match item {
+                Item::Header(Pdu::ControllerGreeting(greeting)) if !self.is_ready() => {
+                    self.greeted(greeting)?;
+                }
+                Item::Header(Pdu::Response(completion)) => {
+                    return self.finish(completion).map(Some);
+                }
+                Item::Header(Pdu::ControllerData(piece)) => self.expect(piece)?,
+                Item::Header(Pdu::ReadyToTransfer(piece)) => self.transfer(piece, out)?,
+                Item::Header(pdu) => return Err(pdu.unexpected()),
+                Item::Data(bytes) => self.arriving().received.extend_from_slice(bytes),
+                Item::End { intact } => {
+                    self.arriving().intact &= intact;
+                    if let (slot, true) = self.arriving {
+                        let id = self.slots[slot].command_id;
+                        return self.finish(Completion::new(id, Status::SUCCESS, 0)).map(Some);
+                    }
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn greeted(&mut self, greeting: Greeting) -> Result<(), ProtocolError> {
+        greeting.check()?;
+        if greeting.digests != self.digests {
+            return Err(ProtocolError::Sequence("other digest settings than were asked for"));
+        }
+        let value = greeting.limit;
+        if value < HOST_DATA_BYTES_MIN || !value.is_multiple_of(4) {
+            return Err(ProtocolError::Unsupported { field: "MAXH2CDATA", offset: 12, value });
+        }
+        self.decoder.set_digests(self.digests);
+        self.encoder = Some((Encoder::new(self.digests, greeting.alignment), value));
+        Ok(())
+    }
+
+    #[inline]
+    fn find(&mut self, command_id: u16) -> Result<(usize, &mut InFlight), ProtocolError> {
+        let index = usize::from(command_id) % DEPTH_MAX;
+        let slot = self.slots.get_mut(index).filter(|slot| slot.command_id == command_id);
+        let in_flight = slot.and_then(|slot| slot.in_flight.as_mut());
+        let unknown = ProtocolError::Sequence("a PDU for a command that is not in flight");
+        Ok((index, in_flight.ok_or(unknown)?))
+    }
+
+    #[inline]
+    fn arriving(&mut self) -> &mut InFlight {
+        self.slots[self.arriving.0].in_flight.as_mut().expect("the header was checked")
+    }
+
+    #[inline]
+    fn expect(&mut self, piece: Piece) -> Result<(), ProtocolError> {
+        let Piece { offset, len, .. } = piece;
+        let (index, command) = self.find(piece.command_id)?;
+        let (Returns::Exactly(room) | Returns::AtMost(room)) = command.returns;
+        if offset as usize != command.received.len() || len > room - offset {
+            return Err(ProtocolError::OutOfRange { offset, len });
+        }
+        if piece.success && !piece.last {
+            return Err(ProtocolError::Sequence("SUCCESS on C2HData that is not the last"));
+        }
+        command.received.reserve(len as usize);
+        self.arriving = (index, piece.success);
+        Ok(())
+    }
+
+    fn transfer(&mut self, request: Piece, out: &mut Vec<u8>) -> Result<(), ProtocolError> {
+        let Piece { command_id, tag, mut offset, len, .. } = request;
+        let (encoder, pdu_bytes) = self.encoder.unwrap_or_default();
+        let (_, command) = self.find(command_id)?;
+        let unsent = &command.outgoing[command.sent..];
+        let Some(data) = unsent.get(..len as usize).filter(|_| offset as usize == command.sent)
+        else {
+            return Err(ProtocolError::OutOfRange { offset, len });
+        };
+        command.sent += data.len();
+        for chunk in data.chunks(pdu_bytes as usize) {
+            let len = chunk.len() as u32;
+            let last = (offset + len) as usize == command.sent;
+            let piece = Piece { command_id, tag, offset, len, last, success: false };
+            encoder.pdu(&Pdu::HostData(piece), chunk, out);
+            offset += len;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn finish(&mut self, mut completion: Completion) -> Result<Completed, ProtocolError> {
+        let (slot, command) = self.find(completion.command_id())?;
+        if completion.status().is_success() {
+            let short = matches!(command.returns,
+                Returns::Exactly(len) if command.received.len() < len as usize);
+            if short || command.sent < command.outgoing.len() {
+                return Err(ProtocolError::Sequence("success for a command whose data is missing"));
+            }
+            if !command.intact {
+                let id = completion.command_id();
+                completion = Completion::new(id, Status::TRANSIENT_TRANSPORT_ERROR, 0);
+            }
+        }
+        let data = std::mem::take(&mut command.received);
+        self.slots[slot].in_flight = None;
+        self.free_slots.push(slot as u16);
+        Ok(Completed { slot, completion, data })
+    }
+}

@@ -1,0 +1,95 @@
+//! Why a program is refused, and why a run is stopped.
+
+use crate::CALL_DEPTH_MAX;
+
+/// Why a program cannot be loaded. Names from the object are cut short and escaped.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LoadError {
+    /// Something is over its limit.
+    #[error("the object has more than {limit} {what}")]
+    TooLarge {
+        /// What is counted.
+        what: &'static str,
+        /// The limit.
+        limit: usize,
+    },
+    /// The file is not a well-formed eBPF object.
+    #[error("not a usable eBPF object: {0}")]
+    Malformed(String),
+    /// The object has no function of the entry's name.
+    #[error("the object defines no function `{0}`")]
+    NoEntry(String),
+    /// The program uses a symbol that the object does not define.
+    #[error("the program uses `{0}`, which the object does not define")]
+    Undefined(String),
+    /// The program uses a map or a mutable global in this section.
+    #[error("the program uses section `{0}`, but it may have no maps or writable globals")]
+    Writable(String),
+    /// The program calls a helper.
+    #[error("instruction {at} calls helper {helper}, but only bpf_loop is allowed")]
+    Helper {
+        /// The instruction.
+        at: usize,
+        /// The helper's number.
+        helper: i32,
+    },
+    /// An instruction is not allowed.
+    #[error("instruction {at} {problem}")]
+    Instruction {
+        /// The instruction.
+        at: usize,
+        /// What is wrong with it.
+        problem: &'static str,
+    },
+    /// Compiling took too long.
+    #[error("the program took too long to compile")]
+    Deadline,
+    /// Cranelift or the system refused.
+    #[error("cannot compile the program: {0}")]
+    Compiler(String),
+}
+
+impl From<object::Error> for LoadError {
+    fn from(error: object::Error) -> Self {
+        Self::Malformed(error.to_string())
+    }
+}
+
+pub(crate) fn within(count: usize, limit: usize, what: &'static str) -> Result<(), LoadError> {
+    if count > limit { Err(LoadError::TooLarge { what, limit }) } else { Ok(()) }
+}
+
+/// Why a run was stopped. Instructions are counted from the start of the linked program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Trap {
+    /// The fuel ran out.
+    #[error("ran out of fuel near instruction {at}: it loops for ever or for too long")]
+    OutOfFuel {
+        /// The instruction.
+        at: u32,
+    },
+    /// Calls were nested too deeply.
+    #[error("nested more than {CALL_DEPTH_MAX} calls at instruction {at}: it recurses")]
+    TooDeep {
+        /// The first instruction of the function that was called.
+        at: u32,
+    },
+    /// A load from outside the program's memory.
+    #[error("read outside its frame at instruction {at} (address {address:#x})")]
+    Load {
+        /// The instruction.
+        at: u32,
+        /// The address, as the program sees it.
+        address: u64,
+    },
+    /// A store to outside the program's writable memory.
+    #[error("wrote outside its writable memory at instruction {at} (address {address:#x})")]
+    Store {
+        /// The instruction.
+        at: u32,
+        /// The address, as the program sees it.
+        address: u64,
+    },
+}

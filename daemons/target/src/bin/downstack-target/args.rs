@@ -1,0 +1,102 @@
+//! The command line.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{ArgGroup, Parser, ValueEnum};
+use downstack_control::Size;
+use downstack_control::target::{Config, Driver, Listener, Namespace, Subsystem};
+use downstack_nvme::Nqn;
+
+/// Serves files, block devices and memory over NVMe/TCP, and runs hosts' eBPF functions between reads.
+///
+/// It prints each namespace's URL when it is ready. SIGHUP reads the configuration again; SIGTERM
+/// finishes what has arrived, flushes and exits.
+#[derive(Debug, Parser)]
+#[command(name = "downstack-target", version, group = ArgGroup::new("what").required(true))]
+pub(crate) struct Args {
+    /// Serve what this TOML file describes
+    #[arg(long, value_name = "FILE", group = "what", conflicts_with = "OneDisk")]
+    config: Option<PathBuf>,
+    /// Serve one file or block device
+    #[arg(long, value_name = "PATH", group = "what")]
+    file: Option<PathBuf>,
+    /// Serve this much memory, which is lost when the target stops
+    #[arg(long, value_name = "SIZE", group = "what")]
+    memory: Option<Size>,
+    /// Print a configuration that serves what Linux nvmet does, read from its configfs folder or
+    /// from a file that nvmetcli saved. It holds the hosts' secrets
+    #[arg(long, value_name = "PATH", group = "what", conflicts_with_all = ["OneDisk", "check"])]
+    #[arg(num_args = 0..=1, default_missing_value = "/sys/kernel/config/nvmet")]
+    pub(crate) import_nvmet: Option<PathBuf>,
+    /// Check the configuration and exit, changing nothing
+    #[arg(long)]
+    pub(crate) check: bool,
+    /// The least important messages to log: error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub(crate) log_level: tracing::Level,
+    #[command(flatten, next_help_heading = "With --file or --memory")]
+    one_disk: OneDisk,
+}
+
+#[derive(Debug, clap::Args)]
+struct OneDisk {
+    /// Create the file at this size, or grow it. It is never shrunk
+    #[arg(long, conflicts_with = "memory")]
+    size: Option<Size>,
+    /// Where to listen; may be repeated [default: 127.0.0.1:4420]
+    #[arg(long, value_name = "IP:PORT")]
+    listen: Vec<SocketAddr>,
+    /// Let any host connect, which is required to listen beyond loopback
+    #[arg(long)]
+    allow_any_host: bool,
+    /// The subsystem's name
+    #[arg(long, default_value = "nqn.2026-12.local.downstack:disk")]
+    nqn: Nqn,
+    /// 512 or 4096 [default: 512]
+    #[arg(long, value_name = "BYTES")]
+    block_size: Option<Size>,
+    /// Threads that serve I/O queues [default: half the cores, at most 4]
+    #[arg(long, value_name = "N")]
+    workers: Option<usize>,
+    /// What the workers run on [default: io_uring where it is allowed]
+    #[arg(long)]
+    driver: Option<DriverName>,
+    /// Refuse every write
+    #[arg(long)]
+    read_only: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum DriverName {
+    IoUring,
+    Epoll,
+}
+
+impl Args {
+    /// The configuration as it is now.
+    pub(crate) fn config(&self) -> Result<Config> {
+        if let Some(path) = &self.config {
+            return Ok(Config::load(path)?);
+        }
+        let flags = &self.one_disk;
+        let mut namespace = Namespace::default();
+        (namespace.file, namespace.size, namespace.memory) =
+            (self.file.clone(), flags.size, self.memory);
+        (namespace.block_size, namespace.read_only) = (flags.block_size, flags.read_only);
+        let mut subsystem = Subsystem::new(flags.nqn.clone());
+        subsystem.allow_any_host = flags.allow_any_host.then_some(true);
+        subsystem.namespaces.push(namespace);
+        let mut config = Config::default();
+        config.workers = flags.workers;
+        config.driver = flags.driver.map(|name| match name {
+            DriverName::IoUring => Driver::IoUring,
+            DriverName::Epoll => Driver::Epoll,
+        });
+        config.listeners = flags.listen.iter().copied().map(Listener::new).collect();
+        config.subsystems.push(subsystem);
+        Ok(config)
+    }
+}

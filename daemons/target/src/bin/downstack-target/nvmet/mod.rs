@@ -1,0 +1,228 @@
+//! `--import-nvmet`: a configuration that hosts cannot tell from the nvmet that it replaces.
+
+mod saved;
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use downstack_control::Size;
+use downstack_control::target::{
+    Config, Host, IN_CAPSULE_BYTES_MAX, Listener, Namespace, Subsystem,
+};
+
+use self::saved::{Group, Saved};
+
+/// What nvmet reports unless told otherwise.
+const NVMET_MODEL: &str = "Linux";
+const NVMET_BLOCK_BYTES_MAX: u64 = 4096;
+
+/// Prints the configuration. What it cannot carry over goes to standard error, and into a comment.
+pub(crate) fn print(source: &Path) -> Result<()> {
+    let mut import = Import::default();
+    let config = saved::read(source)
+        .and_then(|saved| import.config(&saved))
+        .with_context(|| source.display().to_string())?;
+    let mut out = io::stdout().lock();
+    for note in &import.notes {
+        let note = note.replace(char::is_control, " ");
+        writeln!(io::stderr(), "not carried over: {note}")?;
+        writeln!(out, "# Not carried over: {note}")?;
+    }
+    Ok(write!(out, "{}", toml::to_string(&config)?)?)
+}
+
+#[derive(Default)]
+struct Import {
+    notes: Vec<String>,
+}
+
+fn parsed<T: FromStr<Err: Display>>(group: &Group, name: &str) -> Result<Option<T>> {
+    group.get(name).map(|text| text.parse().map_err(|why| anyhow!("{name}: {why}"))).transpose()
+}
+
+impl Import {
+    fn config(&mut self, saved: &Saved) -> Result<Config> {
+        let (mut config, mut ports) = (Config::default(), Vec::new());
+        for port in &saved.ports {
+            let Some(address) = self.port(port).with_context(|| format!("port {}", port.portid))?
+            else {
+                continue;
+            };
+            if !config.listeners.contains(&Listener::new(address)) {
+                config.listeners.push(Listener::new(address));
+            }
+            ports.push((address, port));
+            // A host keeps sending as much in a capsule as it was first told that it could.
+            let inline = port.param.get("inline_data_size").and_then(|text| text.parse().ok());
+            config.in_capsule_size = config
+                .in_capsule_size
+                .max(inline.map(|bytes: u64| Size(bytes.min(IN_CAPSULE_BYTES_MAX) / 16 * 16)));
+        }
+        ensure!(
+            !ports.is_empty(),
+            "nvmet has no TCP port without TLS here, so there is nothing to take over"
+        );
+        for subsystem in &saved.subsystems {
+            let serving = ports.iter().filter(|(_, port)| port.subsystems.contains(&subsystem.nqn));
+            let imported =
+                self.subsystem(subsystem, serving.map(|(address, _)| *address).collect(), saved);
+            config
+                .subsystems
+                .push(imported.with_context(|| format!("subsystem {:?}", subsystem.nqn))?);
+        }
+        config.check()?;
+        Ok(config)
+    }
+
+    fn port(&mut self, port: &saved::Port) -> Result<Option<SocketAddr>> {
+        let mut note = |what: &str| {
+            self.notes.push(format!("port {}: {what}", port.portid.to_string().trim_matches('"')))
+        };
+        let transport = port.addr.get("trtype").unwrap_or_default();
+        if transport != "tcp" {
+            note(&format!("its transport is {transport:?}, and only TCP is served"));
+            return Ok(None);
+        }
+        if port.addr.get("tsas").is_some_and(|security| security.starts_with("tls")) {
+            note(
+                "it uses TLS, which is not supported; it is left out so that nothing is served in the clear",
+            );
+            return Ok(None);
+        }
+        if !port.referrals.is_empty() {
+            note("its referrals to other discovery controllers");
+        }
+        if port
+            .ana_groups
+            .iter()
+            .any(|group| group.ana.get("state").is_some_and(|state| state != "optimized"))
+        {
+            note("its ANA states; every namespace will be usable through every listener");
+        }
+        let ip: IpAddr = parsed(&port.addr, "traddr")?.context("it has no traddr")?;
+        Ok(Some(SocketAddr::new(ip, parsed(&port.addr, "trsvcid")?.context("it has no trsvcid")?)))
+    }
+
+    fn subsystem(
+        &mut self,
+        old: &saved::Subsystem,
+        listeners: Vec<SocketAddr>,
+        saved: &Saved,
+    ) -> Result<Subsystem> {
+        let mut note = |what: &str| self.notes.push(format!("{}: {what}", old.nqn));
+        for (lost, what) in [
+            (
+                listeners.is_empty(),
+                "it is on none of the ports that were carried over, so no listener serves it",
+            ),
+            (old.attr.is_on("pi_enable"), "end-to-end protection information"),
+            (old.attr.get("ieee_oui").is_some_and(|oui| oui != "0x000000"), "its IEEE OUI"),
+            (
+                old.attr.get("qid_max").is_some_and(|most| most != "128"),
+                "its limit on queues; each host may have 128",
+            ),
+            (
+                old.passthru.iter().any(|passthru| passthru.is_on("enable")),
+                "its passthru controller",
+            ),
+            (old.attr.get("serial").is_none(), "its serial number, which was not saved"),
+        ] {
+            if lost {
+                note(what);
+            }
+        }
+        let mut new = Subsystem::new(old.nqn.parse()?);
+        new.serial = old.attr.get("serial");
+        new.model = old.attr.get("model").or(Some(NVMET_MODEL.into()));
+        new.controller_ids =
+            parsed(&old.attr, "cntlid_min")?.zip(parsed(&old.attr, "cntlid_max")?).map(Into::into);
+        new.allow_any_host = Some(old.attr.is_on("allow_any_host"));
+        new.listeners = Some(listeners);
+        for nqn in old.allowed_hosts.iter().filter(|_| !old.attr.is_on("allow_any_host")) {
+            let keys = saved
+                .hosts
+                .iter()
+                .find(|host| host.nqn == *nqn)
+                .and_then(|host| host.dhchap.as_ref());
+            if keys.is_none() {
+                note(&format!(
+                    "any key of host {nqn}, since none was saved; if it has one, import from configfs"
+                ));
+            }
+            new.hosts.push(
+                host(nqn, keys.unwrap_or(&Group::default()))
+                    .with_context(|| format!("host {nqn:?}"))?,
+            );
+        }
+        for namespace in &old.namespaces {
+            let nsid = parsed(&namespace.rest, "nsid")?.context("a namespace has no nsid")?;
+            let imported = self.namespace(namespace, nsid, &old.nqn);
+            new.namespaces.extend(imported.with_context(|| format!("namespace {nsid}"))?);
+        }
+        Ok(new)
+    }
+
+    fn namespace(
+        &mut self,
+        old: &saved::Namespace,
+        nsid: u32,
+        nqn: &str,
+    ) -> Result<Option<Namespace>> {
+        let mut note = |what: &str| self.notes.push(format!("{nqn}, namespace {nsid}: {what}"));
+        let Some(path) = old.device.get("path").filter(|_| old.rest.is_on("enable")) else {
+            note("it is not enabled");
+            return Ok(None);
+        };
+        if old.resv.is_on("enable") {
+            note("reservations");
+        }
+        if old.rest.is_on("buffered_io") {
+            note("buffered_io; it will be served with O_DIRECT");
+        }
+        let mut new = Namespace::default();
+        (new.nsid, new.uuid, new.nguid) =
+            (Some(nsid), parsed(&old.device, "uuid")?, parsed(&old.device, "nguid")?);
+        new.uuid = new.uuid.filter(|uuid| !uuid.is_nil());
+        match new.uuid {
+            // nvmet reports no NGUID unless it is given one, and Linux notices one that appears.
+            Some(_) => new.nguid = new.nguid.or(Some(uuid::Uuid::nil())),
+            None => note("its UUID, which was not saved; connected hosts will see a new disk"),
+        }
+        new.block_size = Some(Size(block_bytes(path.as_ref()).unwrap_or_else(|why| {
+            let guess = if path.starts_with("/dev/") { 512 } else { NVMET_BLOCK_BYTES_MAX };
+            note(&format!(
+                "its block size, since {path} cannot be read ({why}); check that it is {guess}"
+            ));
+            guess
+        })));
+        new.file = Some(path.into());
+        Ok(Some(new))
+    }
+}
+
+fn host(nqn: &str, keys: &Group) -> Result<Host> {
+    let mut host = Host::new(nqn.parse()?);
+    (host.secret, host.controller_secret) = (parsed(keys, "key")?, parsed(keys, "ctrl_key")?);
+    let hash = keys.get("hash").filter(|name| name != "none");
+    host.hash = hash
+        .map(|name| name.trim_start_matches("hmac(").trim_end_matches(')').parse())
+        .transpose()?
+        .unwrap_or_default();
+    host.dh_group = parsed(keys, "dhgroup")?.unwrap_or_default();
+    Ok(host)
+}
+
+/// nvmet takes a device's logical block size, and for a file that of its filesystem.
+fn block_bytes(path: &Path) -> io::Result<u64> {
+    let metadata = std::fs::metadata(path)?;
+    match metadata.file_type().is_block_device() {
+        true => Ok(rustix::fs::ioctl_blksszget(File::open(path)?)?.into()),
+        false => Ok(metadata.blksize().min(NVMET_BLOCK_BYTES_MAX)),
+    }
+}

@@ -1,0 +1,372 @@
+//! The io_uring driver: one ring for a worker's sockets and disks, and one system call a turn.
+//!
+//! The kernel uses an operation's memory until its completion. So that memory stays in a table
+//! here, untouched, until the completion is reaped, and `Drop` reaps them all.
+
+#![expect(unsafe_code, reason = "the kernel is handed pointers")]
+
+mod provided;
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use io_uring::types::{Fd, FsyncFlags, SubmitArgs, Timespec};
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
+use slab::Slab;
+
+use self::provided::Provided;
+use super::threads::DiskThreads;
+use super::{Bell, DiskOp, Driver, Event, RECEIVE_BYTES, Received, SEND_PARTS_MAX, Token, entry};
+use crate::buffer::Batch;
+use crate::storage::{Backing, Disk};
+
+/// The rings take 100 KiB together, which newer kernels count against the memlock limit.
+const SUBMISSIONS: u32 = 512;
+const COMPLETIONS: u32 = 2048;
+/// `IORING_RECVSEND_POLL_FIRST`: do not try a socket that is known to be empty.
+const POLL_FIRST: u16 = 1;
+
+/// The low two bits of an operation's user data. The rest is an index.
+const BELL: u64 = 0;
+const RECEIVE: u64 = 1;
+const SEND: u64 = 2;
+const DISK: u64 = 3;
+
+pub(crate) struct Uring {
+    ring: IoUring,
+    provided: Provided,
+    /// Entries that found the submission queue full.
+    overflow: VecDeque<squeue::Entry>,
+    /// Operations that use our memory and have not been reaped.
+    outstanding: usize,
+    sockets: Vec<Option<Box<Socket>>>,
+    disk_ops: Slab<DiskWork>,
+    events: VecDeque<Event>,
+    bell: Bell,
+    /// For what the ring cannot do: zeroing and discarding, which may take many calls.
+    threads: DiskThreads,
+}
+
+/// Boxed, because the kernel is given the address of `message`.
+struct Socket {
+    stream: TcpStream,
+    has_more: bool,
+    batch: Batch,
+    sent: usize,
+    parts: Vec<libc::iovec>,
+    message: libc::msghdr,
+}
+
+struct DiskWork {
+    token: Token,
+    /// Keeps the descriptor open.
+    _disk: Arc<Disk>,
+    fd: Fd,
+    op: DiskOp,
+    done: usize,
+}
+
+impl Uring {
+    /// Needs Linux 6.1. Only the thread that makes it may use it.
+    pub(crate) fn new(bell: Bell) -> io::Result<Self> {
+        let mut builder = IoUring::builder();
+        builder.setup_single_issuer().setup_defer_taskrun().setup_submit_all();
+        let ring = builder.setup_cqsize(COMPLETIONS).build(SUBMISSIONS)?;
+        let mut driver = Self {
+            // SAFETY: `Drop` waits for every receive.
+            provided: unsafe { Provided::register(&ring)? },
+            ring,
+            overflow: VecDeque::new(),
+            outstanding: 0,
+            sockets: Vec::new(),
+            disk_ops: Slab::new(),
+            events: VecDeque::new(),
+            threads: DiskThreads::new(bell.clone()),
+            bell,
+        };
+        driver.watch_bell();
+        // A filter may allow setting a ring up and still refuse to enter it.
+        driver.wait(Some(Duration::ZERO))?;
+        Ok(driver)
+    }
+
+    /// # Safety
+    ///
+    /// What `entry` points to must stay valid, and unused by us, until its completion is reaped.
+    #[inline]
+    unsafe fn push(&mut self, entry: squeue::Entry, kind: u64, index: usize) {
+        let entry = entry.user_data((index as u64) << 2 | kind);
+        self.outstanding += usize::from(kind != BELL);
+        // SAFETY: the caller's promise.
+        if unsafe { self.ring.submission().push(&entry) }.is_err() {
+            self.overflow.push_back(entry);
+        }
+    }
+
+    fn watch_bell(&mut self) {
+        let poll = opcode::PollAdd::new(Fd(self.bell.as_fd().as_raw_fd()), libc::POLLIN as u32);
+        // SAFETY: it points to nothing.
+        unsafe { self.push(poll.build(), BELL, 0) };
+    }
+
+    #[inline]
+    fn socket(&mut self, id: usize) -> &mut Socket {
+        self.sockets[id].as_mut().expect("the socket is attached")
+    }
+
+    /// Sends what is left of the socket's batch, and says whether there was any.
+    #[inline]
+    fn go_on_sending(&mut self, id: usize) -> bool {
+        let Socket { stream, batch, sent, parts, message, .. } = self.socket(id);
+        parts.clear();
+        parts.extend(batch.parts(*sent).take(SEND_PARTS_MAX).map(|part| libc::iovec {
+            iov_base: part.as_ptr().cast_mut().cast(),
+            iov_len: part.len(),
+        }));
+        let fd = Fd(stream.as_raw_fd());
+        let entry = match parts[..] {
+            [] => return false,
+            [libc::iovec { iov_base, iov_len }] => {
+                opcode::Send::new(fd, iov_base.cast(), iov_len as u32)
+                    .flags(libc::MSG_NOSIGNAL)
+                    .build()
+            }
+            _ => {
+                (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), parts.len() as _);
+                opcode::SendMsg::new(fd, message).flags(libc::MSG_NOSIGNAL as u32).build()
+            }
+        };
+        // SAFETY: the batch, the parts and the message are in the boxed socket. Only this send's
+        // completion leads to a change of them, and the socket is not detached before it.
+        unsafe { self.push(entry, SEND, id) };
+        true
+    }
+
+    #[inline]
+    fn go_on_with_disk(&mut self, index: usize) {
+        let DiskWork { fd, op, done, .. } = &mut self.disk_ops[index];
+        let entry = match op {
+            DiskOp::Read { offset, buffer } => {
+                let rest = &mut buffer[*done..];
+                opcode::Read::new(*fd, rest.as_mut_ptr(), rest.len() as u32)
+                    .offset(*offset + *done as u64)
+                    .build()
+            }
+            DiskOp::Write { offset, buffer } => {
+                let rest = &buffer[*done..];
+                opcode::Write::new(*fd, rest.as_ptr(), rest.len() as u32)
+                    .offset(*offset + *done as u64)
+                    .build()
+            }
+            _ => opcode::Fsync::new(*fd).flags(FsyncFlags::DATASYNC).build(),
+        };
+        // SAFETY: the buffer's bytes do not move with it, and it stays in `disk_ops` until this
+        // operation's completion.
+        unsafe { self.push(entry, DISK, index) };
+    }
+
+    #[inline]
+    fn complete(&mut self, completion: cqueue::Entry) -> Option<Event> {
+        let (kind, index) = (completion.user_data() & 3, (completion.user_data() >> 2) as usize);
+        let result = usize::try_from(completion.result()).map_err(|_| -completion.result());
+        self.outstanding -= usize::from(kind != BELL);
+        match kind {
+            RECEIVE => self.received(index, result, completion.flags()),
+            SEND => {
+                if let Ok(len @ 1..) = result {
+                    self.socket(index).sent += len;
+                    if self.go_on_sending(index) {
+                        return None;
+                    }
+                }
+                Some(Event::Sent(
+                    index,
+                    std::mem::take(&mut self.socket(index).batch),
+                    matches!(result, Ok(1..)),
+                ))
+            }
+            DISK => self.disk_done(index, result),
+            _ => {
+                self.threads.collect(&mut self.events);
+                self.watch_bell();
+                self.events.pop_front()
+            }
+        }
+    }
+
+    #[inline]
+    fn received(&mut self, id: usize, result: Result<usize, i32>, flags: u32) -> Option<Event> {
+        let buffer =
+            cqueue::buffer_select(flags).map(|it| self.provided.take(it, result.unwrap_or(0)));
+        // Every buffer is back in the ring before the next submission.
+        let starved = result == Err(libc::ENOBUFS);
+        self.socket(id).has_more = starved || cqueue::sock_nonempty(flags);
+        match buffer {
+            Some(received) if received.len > 0 => return Some(Event::Received(id, Some(received))),
+            Some(unused) => self.recycle(unused),
+            None if starved => {
+                self.receive(id);
+                return None;
+            }
+            None => {}
+        }
+        Some(Event::Received(id, None))
+    }
+
+    #[inline]
+    fn disk_done(&mut self, index: usize, result: Result<usize, i32>) -> Option<Event> {
+        let work = &mut self.disk_ops[index];
+        let result = match (result, &work.op) {
+            (Err(errno), _) => Err(io::Error::from_raw_os_error(errno)),
+            (Ok(len), DiskOp::Read { buffer, .. } | DiskOp::Write { buffer, .. })
+                if work.done + len < buffer.len() =>
+            {
+                if len > 0 {
+                    work.done += len;
+                    self.go_on_with_disk(index);
+                    return None;
+                }
+                Err(ErrorKind::UnexpectedEof.into())
+            }
+            (Ok(_), _) => Ok(()),
+        };
+        let DiskWork { token, op, .. } = self.disk_ops.remove(index);
+        Some(Event::Disk(token, op, result))
+    }
+}
+
+impl Driver for Uring {
+    type Socket = TcpStream;
+
+    fn attach(&mut self, id: usize, stream: TcpStream) -> io::Result<()> {
+        stream.set_nonblocking(false)?;
+        // SAFETY: a msghdr is integers and pointers, for which zero is valid.
+        let message = unsafe { std::mem::zeroed() };
+        let socket = Socket {
+            stream,
+            has_more: true,
+            batch: Batch::default(),
+            sent: 0,
+            parts: Vec::new(),
+            message,
+        };
+        let replaced = entry(&mut self.sockets, id).replace(Box::new(socket));
+        assert!(replaced.is_none(), "socket {id} is attached twice");
+        Ok(())
+    }
+
+    fn detach(&mut self, id: usize) {
+        assert!(self.socket(id).batch.is_empty(), "socket {id} is detached while it is sending");
+        self.sockets[id] = None;
+    }
+
+    fn shut_down(&mut self, id: usize, how: Shutdown) {
+        // It fails only if the connection has already gone.
+        let _ = self.socket(id).stream.shutdown(how);
+    }
+
+    #[inline]
+    fn receive(&mut self, id: usize) {
+        let socket = self.socket(id);
+        let entry = opcode::Recv::new(
+            Fd(socket.stream.as_raw_fd()),
+            std::ptr::null_mut(),
+            RECEIVE_BYTES as u32,
+        )
+        .ioprio(if socket.has_more { 0 } else { POLL_FIRST })
+        .buf_group(provided::GROUP);
+        // SAFETY: it writes only to a provided buffer, which is left alone until a completion
+        // names it.
+        unsafe { self.push(entry.build().flags(squeue::Flags::BUFFER_SELECT), RECEIVE, id) };
+    }
+
+    #[inline]
+    fn recycle(&mut self, received: Received) {
+        self.provided.lend(received.id, received.buffer);
+    }
+
+    #[inline]
+    fn send(&mut self, id: usize, batch: Batch) {
+        let socket = self.socket(id);
+        assert!(socket.batch.is_empty() && !batch.is_empty(), "socket {id} has two sends or none");
+        (socket.batch, socket.sent) = (batch, 0);
+        self.go_on_sending(id);
+    }
+
+    #[inline]
+    fn start(&mut self, token: Token, disk: &Arc<Disk>, op: DiskOp) {
+        match (&disk.backing, &op) {
+            (Backing::File(file), DiskOp::Read { .. } | DiskOp::Write { .. } | DiskOp::Sync) => {
+                let fd = Fd(file.file().as_raw_fd());
+                let index = self.disk_ops.insert(DiskWork {
+                    token,
+                    _disk: Arc::clone(disk),
+                    fd,
+                    op,
+                    done: 0,
+                });
+                self.go_on_with_disk(index);
+            }
+            _ => self.threads.start(token, Arc::clone(disk), op),
+        }
+    }
+
+    fn wait(&mut self, at_most: Option<Duration>) -> io::Result<()> {
+        while let Some(entry) = self.overflow.front() {
+            // SAFETY: the promise that was made to `push` for this entry.
+            if unsafe { self.ring.submission().push(entry) }.is_err() {
+                break;
+            }
+            self.overflow.pop_front();
+        }
+        let queued = self.ring.submission().len() as u32;
+        let submitter = self.ring.submitter();
+        let entered = match if self.overflow.is_empty() { at_most } else { Some(Duration::ZERO) } {
+            // SAFETY: there is no argument. GETEVENTS is what runs the deferred completions.
+            Some(Duration::ZERO) => unsafe {
+                submitter.enter::<libc::sigset_t>(queued, 0, EnterFlags::GETEVENTS.bits(), None)
+            },
+            Some(time) => {
+                submitter.submit_with_args(1, &SubmitArgs::new().timespec(&Timespec::from(time)))
+            }
+            None => submitter.submit_and_wait(1),
+        };
+        match entered.as_ref().map_err(io::Error::raw_os_error) {
+            Err(Some(libc::ETIME | libc::EINTR | libc::EBUSY | libc::EAGAIN)) => Ok(()),
+            _ => entered.map(drop),
+        }
+    }
+
+    #[inline]
+    fn next_event(&mut self) -> Option<Event> {
+        let mut event = self.events.pop_front();
+        while event.is_none() {
+            let completion = self.ring.completion().next()?;
+            event = self.complete(completion);
+        }
+        event
+    }
+}
+
+impl Drop for Uring {
+    fn drop(&mut self) {
+        for socket in self.sockets.iter().flatten() {
+            let _ = socket.stream.shutdown(Shutdown::Both);
+        }
+        while self.outstanding > 0 {
+            if let Err(error) = self.wait(None) {
+                tracing::error!(%error, "cannot wait for io_uring, which still uses our memory");
+                std::process::abort();
+            }
+            while let Some(event) = self.next_event() {
+                if let Event::Received(_, Some(received)) = event {
+                    self.recycle(received);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Receive buffers that the kernel picks from, so that an idle connection holds none.
+
+use std::io;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use io_uring::IoUring;
+use io_uring::types::BufRingEntry;
+use memmap2::MmapRaw;
+
+use crate::buffer::Buffer;
+use crate::driver::{RECEIVE_BYTES, Received};
+
+pub(super) const GROUP: u16 = 0;
+const BUFFERS: u16 = 64;
+
+pub(super) struct Provided {
+    ring: MmapRaw,
+    tail: u16,
+    /// By ID. Those that are here may be written by the kernel, and are not to be touched.
+    lent: Vec<Option<Buffer>>,
+}
+
+impl Provided {
+    /// # Safety
+    ///
+    /// The result must not be dropped while `uring` has a receive outstanding.
+    pub(super) unsafe fn register(uring: &IoUring) -> io::Result<Self> {
+        let ring = MmapRaw::from(memmap2::MmapMut::map_anon(
+            usize::from(BUFFERS) * size_of::<BufRingEntry>(),
+        )?);
+        // SAFETY: the mapping is aligned to a page and has room for that many entries. The kernel
+        // reads it only for a receive, and the caller keeps it until there is none.
+        unsafe {
+            uring.submitter().register_buf_ring_with_flags(
+                ring.as_ptr() as u64,
+                BUFFERS,
+                GROUP,
+                0,
+            )?
+        };
+        let mut provided = Self { ring, tail: 0, lent: (0..BUFFERS).map(|_| None).collect() };
+        (0..BUFFERS).for_each(|id| provided.lend(id, Buffer::new(RECEIVE_BYTES)));
+        Ok(provided)
+    }
+
+    #[inline]
+    pub(super) fn lend(&mut self, id: u16, mut buffer: Buffer) {
+        let entries = self.ring.as_mut_ptr().cast::<BufRingEntry>();
+        // SAFETY: the index is inside the mapping. There are as many entries as buffers, and this
+        // buffer is not in the ring, so the kernel has finished with the entry at the tail. It
+        // reads the ring only while this thread is inside io_uring_enter (DEFER_TASKRUN).
+        let entry = unsafe { &mut *entries.add(usize::from(self.tail % BUFFERS)) };
+        entry.set_addr(buffer.as_mut_ptr() as u64);
+        entry.set_len(buffer.len() as u32);
+        entry.set_bid(id);
+        self.lent[usize::from(id)] = Some(buffer);
+        self.tail = self.tail.wrapping_add(1);
+        // SAFETY: `entries` is the ring's start, and the tail is an aligned u16 in its first entry.
+        let tail = unsafe { AtomicU16::from_ptr(BufRingEntry::tail(entries).cast_mut()) };
+        tail.store(self.tail, Ordering::Release);
+    }
+
+    /// Takes back the buffer that a completion names.
+    #[inline]
+    pub(super) fn take(&mut self, id: u16, len: usize) -> Received {
+        let buffer = self.lent[usize::from(id)].take().expect("the kernel names a lent buffer");
+        Received { buffer, len, id }
+    }
+}

@@ -1,0 +1,29 @@
+//! An NVMe/TCP target that runs its hosts' eBPF functions between reads.
+//!
+//! One tokio thread accepts connections and serves admin queues and discovery. A connection that
+//! turns out to be an I/O queue moves to a worker, so a slow disk never delays a Keep Alive.
+//! docs/architecture.md has the picture.
+
+mod accept;
+mod admin;
+mod answer;
+mod authentication;
+mod buffer;
+mod catalog;
+mod controller;
+mod driver;
+mod functions;
+mod limits;
+mod link;
+mod process;
+mod quota;
+mod registry;
+mod server;
+#[cfg(test)]
+mod simulation;
+mod storage;
+mod subsystem;
+mod worker;
+
+pub use downstack_control::target::{Config, Driver};
+pub use server::{Error, Target};

@@ -1,0 +1,76 @@
+//! Every limit of the target. docs/target.md lists those that a host can meet.
+
+use std::time::Duration;
+
+/// The most data in one command (MDTS).
+pub(crate) const TRANSFER_BYTES_MAX: u32 = 1 << 20;
+/// The data that an I/O command may carry in its capsule, unless configured.
+pub(crate) const IN_CAPSULE_BYTES_DEFAULT: u32 = 16 << 10;
+/// The most entries in a queue.
+pub(crate) const QUEUE_ENTRIES_MAX: u16 = 256;
+/// The most I/O queues of one controller.
+pub(crate) const IO_QUEUES_MAX: u16 = 128;
+/// The most open connections.
+pub(crate) const CONNECTIONS_MAX: usize = 4096;
+/// The most connections of one host NQN, so that no host can take them all.
+pub(crate) const HOST_CONNECTIONS_MAX: usize = 2048;
+/// The most connections from one IP address that have not yet connected and authenticated.
+pub(crate) const ADDRESS_HANDSHAKES_MAX: usize = 1024;
+/// The most workers that start unless more are configured.
+pub(crate) const WORKERS_DEFAULT_MAX: usize = 4;
+
+/// From accepting a connection until it has connected and authenticated.
+pub(crate) const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
+/// The least time between two authentications of a connection that is already in use.
+pub(crate) const REAUTHENTICATION_INTERVAL_MIN: Duration = Duration::from_secs(1);
+/// How long a host may leave what we send unread or unacknowledged.
+pub(crate) const STALL_TIME_MAX: Duration = Duration::from_secs(30);
+/// The granularity of the Keep Alive timer (KAS), which is added to a host's KATO.
+pub(crate) const KEEP_ALIVE_GRACE: Duration = Duration::from_secs(1);
+/// The Keep Alive timeout of a discovery connection that asks for none.
+pub(crate) const DISCOVERY_IDLE_MAX: Duration = Duration::from_secs(120);
+/// How long a closing connection has to deliver its last bytes.
+pub(crate) const LINGER_TIME_MAX: Duration = Duration::from_secs(1);
+/// How long a stopping target waits for commands, and then again for the flush.
+pub(crate) const DRAIN_TIME_MAX: Duration = Duration::from_secs(10);
+/// How long to wait for a file that another target still holds.
+pub(crate) const LOCK_TIME_MAX: Duration = Duration::from_secs(2);
+/// How long a worker or a connection is idle before its buffers are released.
+pub(crate) const IDLE_TIME: Duration = Duration::from_secs(1);
+
+/// The most event requests that a controller holds.
+pub(crate) const EVENT_REQUESTS_MAX: usize = 4;
+/// The entries in a controller's error log.
+pub(crate) const ERROR_LOG_ENTRIES: usize = 64;
+
+/// The most functions of one controller.
+pub(crate) const CONTROLLER_FUNCTIONS_MAX: usize = 64;
+/// The most distinct functions in the target.
+pub(crate) const FUNCTIONS_MAX: usize = 1024;
+/// How many functions compile at once.
+pub(crate) const COMPILERS_MAX: usize = 2;
+/// The most loads that one controller has under way.
+pub(crate) const CONTROLLER_LOADS_MAX: usize = 4;
+/// How long a load may take, its wait for a compiler included.
+pub(crate) const LOAD_TIME_MAX: Duration = Duration::from_secs(10);
+/// The most registered files of one controller.
+pub(crate) const CONTROLLER_FILES_MAX: usize = 16_384;
+/// The most extents in all the files of one controller.
+pub(crate) const CONTROLLER_EXTENTS_MAX: usize = 1 << 20;
+/// The most extents in the target: 192 MiB of them.
+pub(crate) const EXTENTS_MAX: usize = 8 << 20;
+
+/// A connection starts no more reads once it has this much on its way to the host, and asks for
+/// no more data once it has this much on its way to the disk.
+pub(crate) const CONNECTION_BYTES_MAX: usize = 4 << 20;
+/// A connection with this much unsent is no longer read. Only a host that sends commands beyond
+/// its queue's depth without reading their completions can get here.
+pub(crate) const UNSENT_BYTES_MAX: usize = 4 * CONNECTION_BYTES_MAX;
+/// When a worker holds this much, each connection gets one command's worth in each direction.
+pub(crate) const WORKER_BYTES_MAX: usize = 512 << 20;
+/// The most that a worker keeps in unused buffers while it is busy.
+pub(crate) const SPARE_BYTES_MAX: usize = 64 << 20;
+/// The work, in fuel, after which a connection's chains wait for the other connections.
+pub(crate) const TURN_FUEL: u64 = 1 << 16;
+/// The most threads of one worker that make blocking disk calls.
+pub(crate) const DISK_THREADS_MAX: usize = 64;

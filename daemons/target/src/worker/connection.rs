@@ -1,0 +1,559 @@
+//! One I/O queue: its bytes in and out, the commands that it has pending, and its end.
+
+use std::collections::VecDeque;
+use std::net::Shutdown;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use downstack_nvme::controller::{Event as QueueEvent, Pending, Queue, Transfer};
+use downstack_nvme::{Command, Status};
+
+use super::Context;
+use super::order::{Barrier, SubsystemKey, WriteNumber};
+use super::pushdown::ChainSlot;
+use crate::authentication::Authenticator;
+use crate::buffer::{Batch, Buffer};
+use crate::controller::{Membership, View};
+use crate::driver::{DiskOp, Driver, Event, Token};
+use crate::limits::{LINGER_TIME_MAX, TURN_FUEL, UNSENT_BYTES_MAX};
+use crate::storage::Namespace;
+
+/// The `Rc` spares each command an atomic operation on a count that other workers share.
+pub(super) type LocalView = Rc<Arc<View>>;
+
+/// A command that is for a namespace which exists.
+pub(super) struct Task {
+    pub(super) pending: Pending,
+    pub(super) command: Command,
+    /// The view that the command began under.
+    pub(super) view: LocalView,
+    /// An index into the view's namespaces.
+    pub(super) namespace: usize,
+    /// The length of its data.
+    pub(super) len: usize,
+    /// Its data, while that arrives.
+    pub(super) buffer: Option<Buffer>,
+    /// A write that waits for its turn.
+    pub(super) write: Option<DiskOp>,
+    /// Set while a write is under way.
+    pub(super) number: Option<WriteNumber>,
+}
+
+impl Task {
+    #[inline]
+    pub(super) fn namespace(&self) -> &Namespace {
+        &self.view.namespaces[self.namespace]
+    }
+}
+
+/// What a task can wait for. Each has a line of its own, so none of them holds up another.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Wait {
+    /// Room for data from the host.
+    Inbound,
+    /// Room for data from the disk.
+    Outbound,
+    /// A chain's turn to run.
+    Step,
+    /// Older writes to end.
+    Order,
+    /// Another sync of its disk to end.
+    Sync,
+}
+
+/// When a connection next needs a visit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Next {
+    Event,
+    Turn,
+    Retry,
+    /// It is closed and nothing refers to it.
+    Gone,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Open,
+    /// It takes no new commands, and lingers when those it has are done.
+    Draining,
+    /// It has no commands. It delivers its last bytes and waits for the host to close, since
+    /// closing first could reset the connection and lose them.
+    Lingering {
+        until: Instant,
+        sent_all: bool,
+    },
+    Closed,
+}
+
+pub(super) struct Connection {
+    id: usize,
+    pub(super) queue: Queue,
+    spill: Vec<u8>,
+    pub(super) membership: Membership,
+    view: LocalView,
+    epoch: u64,
+    phase: Phase,
+    authenticator: Authenticator,
+    _tenancy: Box<dyn Send>,
+
+    /// Both by slot, and as long as the highest slot that has been used.
+    tasks: Vec<Option<Task>>,
+    pub(super) chains: Vec<ChainSlot>,
+    waiting: [VecDeque<usize>; 5],
+    barrier: Option<Arc<Barrier>>,
+    /// Writes that have their data and have not ended.
+    pub(super) writes: usize,
+    is_dying_writer: bool,
+
+    pub(super) outbox: Batch,
+    spare: Batch,
+    /// What the send that is outstanding holds, and how much of that is not the pool's.
+    sending: Option<(usize, usize)>,
+    /// What this connection has added to the worker's `staged_bytes`.
+    staged_bytes: usize,
+    receiving: bool,
+    disk_ops: usize,
+    /// Bytes in buffers for data from the host, and for data from the disk.
+    pub(super) inbound_bytes: usize,
+    pub(super) outbound_bytes: usize,
+    /// What its chains have used in this turn.
+    pub(super) turn_fuel: u64,
+    listed: bool,
+    active: bool,
+}
+
+impl Connection {
+    pub(super) fn new(
+        id: usize,
+        queue: Queue,
+        membership: Membership,
+        barrier: Arc<Barrier>,
+        tenancy: Box<dyn Send>,
+    ) -> Self {
+        Self {
+            id,
+            queue,
+            spill: Vec::new(),
+            // No epoch, so the first `review` checks that the queue is still wanted.
+            epoch: u64::MAX,
+            view: Rc::new(membership.controller.view()),
+            membership,
+            phase: Phase::Open,
+            authenticator: Authenticator::default(),
+            _tenancy: tenancy,
+            tasks: Vec::new(),
+            chains: Vec::new(),
+            waiting: Default::default(),
+            barrier: Some(barrier),
+            writes: 0,
+            is_dying_writer: false,
+            outbox: Batch::default(),
+            spare: Batch::default(),
+            sending: None,
+            staged_bytes: 0,
+            receiving: false,
+            disk_ops: 0,
+            inbound_bytes: 0,
+            outbound_bytes: 0,
+            turn_fuel: 0,
+            listed: false,
+            active: true,
+        }
+    }
+
+    /// True if it was not yet on the worker's list.
+    #[inline]
+    pub(super) fn mark_listed(&mut self) -> bool {
+        !std::mem::replace(&mut self.listed, true)
+    }
+
+    #[inline]
+    pub(super) fn handle<D: Driver>(&mut self, event: Event, cx: &mut Context<D>) {
+        match event {
+            Event::Received(_, received) => {
+                self.receiving = false;
+                let Some(received) = received else { return self.close(cx) };
+                self.consume(&received.buffer[..received.len], cx);
+                cx.driver.recycle(received);
+            }
+            Event::Sent(_, mut batch, whole) => {
+                batch.clear(&mut cx.pool);
+                (self.spare, self.sending) = (batch, None);
+                if !whole {
+                    self.close(cx);
+                }
+            }
+            Event::Disk(token, op, result) => {
+                self.disk_ops -= 1;
+                self.disk_done(token, op, result, cx);
+            }
+            Event::Woken => {}
+        }
+    }
+
+    /// Takes up the controller's view if that has changed, and says whether it had.
+    #[inline]
+    pub(super) fn review<D: Driver>(&mut self, cx: &mut Context<D>) -> bool {
+        let epoch = self.membership.controller.epoch();
+        if epoch == self.epoch {
+            return false;
+        }
+        (self.epoch, self.view) = (epoch, Rc::new(self.membership.controller.view()));
+        if self.view.life != self.membership.life {
+            self.close(cx);
+        }
+        true
+    }
+
+    /// Acts on bytes from the host.
+    #[inline]
+    pub(super) fn consume<D: Driver>(&mut self, mut input: &[u8], cx: &mut Context<D>) {
+        self.review(cx);
+        let mut spill = std::mem::take(&mut self.spill);
+        while self.is_serving() {
+            match self.queue.next_event(&mut input, &mut spill, &mut self.outbox.bytes) {
+                Ok(None) => break,
+                Ok(Some(QueueEvent::Command(pending, command, transfer)))
+                    if self.phase == Phase::Open =>
+                {
+                    self.begin(pending, command, transfer, cx);
+                }
+                // Nothing is done about it and nothing is said, so the host will send it again.
+                Ok(Some(QueueEvent::Command(..))) => {}
+                Ok(Some(QueueEvent::Data { slot, offset, bytes })) => {
+                    let buffer = self.task(slot).buffer.as_mut().expect("data was asked for");
+                    buffer[offset..][..bytes.len()].copy_from_slice(bytes);
+                }
+                Ok(Some(QueueEvent::DataEnd { slot, intact })) => {
+                    let task = self.take(slot);
+                    self.data_arrived(task, intact, cx);
+                }
+                Err(error) => {
+                    let host = &self.membership.controller.peer.host;
+                    tracing::warn!(%host, queue = self.queue.id(), "closing a connection: {error}");
+                    self.linger(cx);
+                }
+            }
+        }
+        self.spill = spill;
+    }
+
+    #[inline]
+    fn begin<D: Driver>(
+        &mut self,
+        pending: Pending,
+        command: Command,
+        transfer: Transfer<'_>,
+        cx: &mut Context<D>,
+    ) {
+        if command.fabrics_type().is_some() {
+            return self.reauthenticate(pending, command, transfer, cx);
+        }
+        let len = match transfer {
+            Transfer::Here(data) => data.len(),
+            Transfer::AtHost(len) | Transfer::ToHost(len) => len as usize,
+        };
+        let namespace = match super::blocks::check(&command, len, &self.view) {
+            Ok(namespace) => namespace,
+            Err(status) => return self.complete(pending, command, status),
+        };
+        let view = Rc::clone(&self.view);
+        let task = Task {
+            pending,
+            command,
+            view,
+            namespace,
+            len,
+            buffer: None,
+            write: None,
+            number: None,
+        };
+        match transfer {
+            Transfer::Here(data) => self.execute(task, data, cx),
+            Transfer::ToHost(_) => self.execute(task, &[], cx),
+            Transfer::AtHost(_) if self.may_go(Wait::Inbound, cx) => self.request_data(task, cx),
+            Transfer::AtHost(_) => self.wait(task, Wait::Inbound),
+        }
+    }
+
+    /// Linux authenticates every queue again when it is given a new secret.
+    #[cold]
+    fn reauthenticate<D: Driver>(
+        &mut self,
+        pending: Pending,
+        command: Command,
+        transfer: Transfer<'_>,
+        cx: &mut Context<D>,
+    ) {
+        let (data, room) = match transfer {
+            Transfer::Here(data) => (data, 0),
+            Transfer::ToHost(room) => (&[][..], room as usize),
+            Transfer::AtHost(_) => {
+                return self.complete(pending, command, Status::SGL_TYPE_INVALID);
+            }
+        };
+        let controller = &self.membership.controller;
+        let (answer, outcome) = self.authenticator.handle(
+            &controller.peer,
+            &controller.subsystem,
+            &command,
+            data,
+            room,
+            cx.now,
+        );
+        answer.send(pending, &mut self.queue, &mut self.outbox.bytes);
+        if outcome == Some(false) {
+            self.linger(cx);
+        }
+    }
+
+    fn linger<D: Driver>(&mut self, cx: &mut Context<D>) {
+        self.stop_serving(
+            Phase::Lingering { until: cx.now + LINGER_TIME_MAX, sent_all: false },
+            cx,
+        );
+    }
+
+    fn request_data<D: Driver>(&mut self, mut task: Task, cx: &mut Context<D>) {
+        self.inbound_bytes += task.buffer.insert(cx.pool.take(task.len)).capacity();
+        self.queue.request_data(&task.pending, task.len as u32, &mut self.outbox.bytes);
+        self.put(task);
+    }
+
+    /// Whether a new task can skip that line.
+    #[inline]
+    pub(super) fn may_go<D>(&mut self, wait: Wait, cx: &Context<D>) -> bool {
+        self.waiting[wait as usize].is_empty() && self.is_free(wait, cx)
+    }
+
+    #[inline]
+    pub(super) fn is_free<D>(&mut self, wait: Wait, cx: &Context<D>) -> bool {
+        match wait {
+            Wait::Inbound => cx.has_room(self.inbound_bytes),
+            Wait::Outbound => cx.has_room(self.outbound_bytes + self.unsent_bytes()),
+            Wait::Step => self.turn_fuel < TURN_FUEL && cx.has_room(self.unsent_bytes()),
+            Wait::Order => {
+                self.barrier.take_if(|barrier| barrier.is_passed());
+                let dying = &self.membership.controller.subsystem.dying_writers;
+                self.barrier.is_none() && dying.load(Ordering::Acquire) == 0
+            }
+            Wait::Sync => true,
+        }
+    }
+
+    #[inline]
+    fn unsent_bytes(&self) -> usize {
+        self.outbox.held_bytes() + self.sending.map_or(0, |(held, _)| held)
+    }
+
+    #[inline]
+    pub(super) fn is_serving(&self) -> bool {
+        matches!(self.phase, Phase::Open | Phase::Draining)
+    }
+
+    pub(super) fn wait(&mut self, task: Task, wait: Wait) {
+        self.waiting[wait as usize].push_back(task.pending.slot());
+        self.put(task);
+    }
+
+    #[inline]
+    pub(super) fn put(&mut self, task: Task) {
+        let slot = task.pending.slot();
+        if self.tasks.len() <= slot {
+            self.tasks.resize_with(slot + 1, || None);
+        }
+        self.tasks[slot] = Some(task);
+    }
+
+    #[inline]
+    pub(super) fn task(&mut self, slot: usize) -> &mut Task {
+        self.tasks[slot].as_mut().expect("the slot has a task")
+    }
+
+    #[inline]
+    pub(super) fn take(&mut self, slot: usize) -> Task {
+        self.tasks[slot].take().expect("the slot has a task")
+    }
+
+    /// Starts a disk operation for `task`, which the caller must then [`Connection::put`].
+    #[inline]
+    pub(super) fn start<D: Driver>(
+        &mut self,
+        task: &Task,
+        piece: usize,
+        op: DiskOp,
+        cx: &mut Context<D>,
+    ) {
+        let token =
+            Token { connection: self.id, slot: task.pending.slot() as u16, piece: piece as u16 };
+        self.disk_ops += 1;
+        cx.driver.start(token, &task.namespace().disk, op);
+    }
+
+    /// Completes a command that returns no data.
+    #[inline]
+    pub(super) fn complete(&mut self, pending: Pending, command: Command, status: Status) {
+        if !status.is_success() {
+            self.membership.controller.log_error(self.queue.id(), command, status);
+        }
+        self.queue.complete(pending, status, 0, &mut self.outbox.bytes);
+    }
+
+    /// Goes on with what was waiting, sends what there is, and asks for more.
+    #[inline]
+    pub(super) fn end_turn<D: Driver>(&mut self, cx: &mut Context<D>) -> Next {
+        (self.listed, self.active) = (false, true);
+        self.review(cx);
+        if self.waiting.iter().any(|line| !line.is_empty()) {
+            self.resume_waiting(cx);
+        }
+        self.turn_fuel = 0;
+        if self.phase != Phase::Open {
+            self.wind_down(cx);
+        }
+        if self.phase != Phase::Closed {
+            self.move_bytes(cx);
+        }
+        let staged = self.outbox.bytes.len() + self.sending.map_or(0, |(_, staged)| staged);
+        cx.staged_bytes =
+            cx.staged_bytes + staged - std::mem::replace(&mut self.staged_bytes, staged);
+
+        let waits = |wait: Wait| !self.waiting[wait as usize].is_empty();
+        match self.phase {
+            Phase::Closed if self.receiving || self.sending.is_some() || self.disk_ops > 0 => {
+                Next::Event
+            }
+            Phase::Closed => Next::Gone,
+            Phase::Lingering { .. } => Next::Retry,
+            _ if waits(Wait::Step) && cx.has_room(self.unsent_bytes()) => Next::Turn,
+            _ if waits(Wait::Order) || waits(Wait::Sync) => Next::Retry,
+            _ => Next::Event,
+        }
+    }
+
+    fn resume_waiting<D: Driver>(&mut self, cx: &mut Context<D>) {
+        for wait in [Wait::Order, Wait::Sync, Wait::Inbound, Wait::Outbound, Wait::Step] {
+            // A task may go to the back of its line again.
+            for _ in 0..self.waiting[wait as usize].len() {
+                let is_free = self.is_free(wait, cx);
+                let Some(slot) = self.waiting[wait as usize].pop_front_if(|_| is_free) else {
+                    break;
+                };
+                let task = self.take(slot);
+                match wait {
+                    Wait::Inbound => self.request_data(task, cx),
+                    Wait::Outbound => self.read_now(task, cx),
+                    Wait::Step => self.run_chain(task, cx),
+                    Wait::Order => self.write_now(task, cx),
+                    Wait::Sync => self.sync(task, cx),
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn move_bytes<D: Driver>(&mut self, cx: &mut Context<D>) {
+        if self.sending.is_none() && !self.outbox.is_empty() {
+            let batch = std::mem::replace(&mut self.outbox, std::mem::take(&mut self.spare));
+            self.sending = Some((batch.held_bytes(), batch.bytes.len()));
+            cx.driver.send(self.id, batch);
+        }
+        if !self.receiving && self.unsent_bytes() < UNSENT_BYTES_MAX {
+            self.receiving = true;
+            cx.driver.receive(self.id);
+        }
+    }
+
+    pub(super) fn drain(&mut self) -> bool {
+        if self.phase == Phase::Open {
+            self.phase = Phase::Draining;
+        }
+        true
+    }
+
+    fn wind_down<D: Driver>(&mut self, cx: &mut Context<D>) {
+        let unsent = self.unsent_bytes();
+        if self.phase == Phase::Draining && unsent == 0 && self.tasks.iter().all(Option::is_none) {
+            self.phase = Phase::Lingering { until: cx.now + LINGER_TIME_MAX, sent_all: false };
+        }
+        match &mut self.phase {
+            Phase::Lingering { until, .. } if *until <= cx.now => self.close(cx),
+            Phase::Lingering { sent_all: sent_all @ false, .. } if unsent == 0 => {
+                *sent_all = true;
+                cx.driver.shut_down(self.id, Shutdown::Write);
+            }
+            _ => {}
+        }
+        if self.phase == Phase::Closed {
+            self.outbox.clear(&mut cx.pool);
+        }
+        if self.writes == 0 && std::mem::take(&mut self.is_dying_writer) {
+            self.membership.controller.subsystem.dying_writers.fetch_sub(1, Ordering::Release);
+        }
+    }
+
+    fn close<D: Driver>(&mut self, cx: &mut Context<D>) {
+        if self.phase != Phase::Closed {
+            self.stop_serving(Phase::Closed, cx);
+            cx.driver.shut_down(self.id, Shutdown::Both);
+        }
+    }
+
+    /// Drops every task that is not on a disk. The others are dropped as they come back.
+    fn stop_serving<D: Driver>(&mut self, phase: Phase, cx: &mut Context<D>) {
+        self.phase = phase;
+        let arriving = self.tasks.iter().flatten().filter(|task| task.buffer.is_some());
+        let mut slots: Vec<usize> = arriving.map(|task| task.pending.slot()).collect();
+        slots.extend(self.waiting.iter_mut().flat_map(std::mem::take));
+        for slot in slots {
+            let task = self.take(slot);
+            self.abandon(task, cx);
+        }
+        if self.writes > 0 && !std::mem::replace(&mut self.is_dying_writer, true) {
+            self.membership.controller.subsystem.dying_writers.fetch_add(1, Ordering::AcqRel);
+        }
+    }
+
+    /// Gives back all that a task holds, and leaves its command unanswered.
+    pub(super) fn abandon<D: Driver>(&mut self, mut task: Task, cx: &mut Context<D>) {
+        let unwritten = match task.write.take() {
+            Some(DiskOp::Write { buffer, .. }) => Some(buffer),
+            _ => task.buffer.take(),
+        };
+        if let Some(buffer) = unwritten {
+            self.release_inbound(buffer, cx);
+        }
+        self.end_write(&mut task, cx);
+        self.release_chain(task.pending.slot(), cx);
+    }
+
+    #[inline]
+    pub(super) fn release_inbound<D>(&mut self, buffer: Buffer, cx: &mut Context<D>) {
+        self.inbound_bytes -= buffer.capacity();
+        cx.pool.give(buffer);
+    }
+
+    #[inline]
+    pub(super) fn end_write<D>(&mut self, task: &mut Task, cx: &mut Context<D>) {
+        if let Some(number) = task.number.take() {
+            self.writes -= 1;
+            cx.order.end(SubsystemKey::of(&self.membership.controller.subsystem), number);
+        }
+    }
+
+    pub(super) fn writes_in(&self, subsystem: Option<SubsystemKey>) -> usize {
+        let own = SubsystemKey::of(&self.membership.controller.subsystem);
+        if Some(own) == subsystem { self.writes } else { 0 }
+    }
+
+    /// Says whether it has been active since the last call, and frees its memory if not.
+    pub(super) fn release_if_idle(&mut self) -> bool {
+        let active = std::mem::take(&mut self.active);
+        if !active && self.queue.pending() == 0 && self.outbox.is_empty() {
+            (self.outbox, self.spare, self.tasks, self.chains) = Default::default();
+        }
+        active
+    }
+}

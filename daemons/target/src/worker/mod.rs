@@ -1,0 +1,237 @@
+//! A worker: one thread that serves I/O queues.
+//!
+//! Each turn it takes the driver's events, lets every connection that had one go on with what it
+//! can, and hands the driver one send for each. Nothing here blocks, locks in the usual case, or
+//! allocates once its buffers have grown to the load.
+
+mod blocks;
+mod connection;
+mod order;
+mod pushdown;
+mod threads;
+
+use std::io;
+use std::sync::{Arc, Weak, mpsc};
+use std::time::{Duration, Instant};
+
+use downstack_chain::Runner;
+use downstack_nvme::controller::Queue;
+use slab::Slab;
+
+use self::connection::{Connection, Next};
+pub(crate) use self::order::Barrier;
+use self::order::WriteOrder;
+pub(crate) use self::threads::Workers;
+use crate::buffer::Pool;
+use crate::controller::Membership;
+use crate::driver::{Driver, Event};
+use crate::limits::{CONNECTION_BYTES_MAX, IDLE_TIME, WORKER_BYTES_MAX};
+
+/// How often a connection looks again when it waits for another worker, or for time to pass.
+const RETRY_TIME: Duration = Duration::from_millis(1);
+
+/// A connected I/O queue on its way to a worker.
+pub(crate) struct Handover<S> {
+    pub(crate) socket: S,
+    pub(crate) queue: Queue,
+    /// What the host has sent that `queue` has not seen.
+    pub(crate) unread: Vec<u8>,
+    pub(crate) membership: Membership,
+    /// Its writes wait for this.
+    pub(crate) barrier: Arc<Barrier>,
+    /// Whatever must last as long as the connection, such as its place under a limit.
+    pub(crate) tenancy: Box<dyn Send>,
+}
+
+pub(crate) enum Message<S> {
+    Serve(Box<Handover<S>>),
+    /// Pass the barrier once the writes that are under way have ended.
+    Barrier(Weak<Barrier>),
+    /// Some controller's view has changed.
+    Review,
+    /// Finish the commands that have arrived, then end.
+    Drain,
+}
+
+/// What a worker's connections share.
+struct Context<D> {
+    index: usize,
+    driver: D,
+    pool: Pool,
+    runner: Runner,
+    order: WriteOrder,
+    /// When this turn began.
+    now: Instant,
+    /// Bytes in batches, besides the pool's.
+    staged_bytes: usize,
+}
+
+impl<D> Context<D> {
+    /// Whether a connection that holds `held` bytes for one direction may take more.
+    #[inline]
+    fn has_room(&self, held: usize) -> bool {
+        held == 0
+            || (held < CONNECTION_BYTES_MAX
+                && self.pool.lent_bytes() + self.staged_bytes < WORKER_BYTES_MAX)
+    }
+}
+
+pub(crate) struct Worker<D: Driver> {
+    context: Context<D>,
+    mailbox: mpsc::Receiver<Message<D::Socket>>,
+    connections: Slab<Connection>,
+    /// The connections to visit at the end of this turn, and a second list to swap with.
+    listed: [Vec<usize>; 2],
+    /// Whether any of them can go on without waiting.
+    runnable: bool,
+    /// When to look for idle buffers; `None` if none are held.
+    sweep_at: Option<Instant>,
+    draining: bool,
+}
+
+impl<D: Driver> Worker<D> {
+    pub(crate) fn new(
+        index: usize,
+        driver: D,
+        mailbox: mpsc::Receiver<Message<D::Socket>>,
+    ) -> io::Result<Self> {
+        let context = Context {
+            index,
+            now: driver.now(),
+            driver,
+            pool: Pool::default(),
+            runner: Runner::new()?,
+            order: WriteOrder::default(),
+            staged_bytes: 0,
+        };
+        let (connections, listed) = Default::default();
+        Ok(Self {
+            context,
+            mailbox,
+            connections,
+            listed,
+            runnable: false,
+            sweep_at: None,
+            draining: false,
+        })
+    }
+
+    /// Waits for work and does it. Returns false once the worker has drained.
+    pub(crate) fn turn(&mut self) -> io::Result<bool> {
+        let timeout = match self.sweep_at {
+            _ if self.runnable => Some(Duration::ZERO),
+            _ if !self.listed[0].is_empty() => Some(RETRY_TIME),
+            at => at.map(|at| at.saturating_duration_since(self.context.now)),
+        };
+        self.context.driver.wait(timeout)?;
+        self.context.now = self.context.driver.now();
+        while let Some(event) = self.context.driver.next_event() {
+            self.handle(event);
+        }
+        self.visit_listed();
+        if self.sweep_at.is_some_and(|at| at <= self.context.now) {
+            self.sweep();
+        }
+        Ok(!(self.draining && self.connections.is_empty()))
+    }
+
+    #[inline]
+    fn handle(&mut self, event: Event) {
+        let id = match event {
+            Event::Received(id, _) | Event::Sent(id, ..) => id,
+            Event::Disk(token, ..) => token.connection,
+            Event::Woken => return self.read_mail(),
+        };
+        self.connections[id].handle(event, &mut self.context);
+        self.list(id);
+    }
+
+    #[inline]
+    fn list(&mut self, id: usize) {
+        if self.connections[id].mark_listed() {
+            self.listed[0].push(id);
+        }
+    }
+
+    fn visit_listed(&mut self) {
+        self.runnable = false;
+        self.listed.swap(0, 1);
+        if !self.listed[1].is_empty() {
+            self.sweep_at.get_or_insert(self.context.now + IDLE_TIME);
+        }
+        for index in 0..self.listed[1].len() {
+            let id = self.listed[1][index];
+            match self.connections[id].end_turn(&mut self.context) {
+                Next::Event => {}
+                next @ (Next::Turn | Next::Retry) => {
+                    self.runnable |= next == Next::Turn;
+                    self.list(id);
+                }
+                Next::Gone => {
+                    self.connections.remove(id);
+                    self.context.driver.detach(id);
+                }
+            }
+        }
+        self.listed[1].clear();
+    }
+
+    fn read_mail(&mut self) {
+        while let Ok(message) = self.mailbox.try_recv() {
+            match message {
+                Message::Serve(_) if self.draining => {}
+                Message::Serve(handover) => self.serve(*handover),
+                Message::Barrier(barrier) => {
+                    let subsystem = barrier.upgrade().map(|barrier| barrier.subsystem());
+                    let writes = self
+                        .connections
+                        .iter()
+                        .map(|(_, connection)| connection.writes_in(subsystem));
+                    self.context.order.hold(barrier, writes.sum());
+                }
+                Message::Review => self.for_each(|connection, context| connection.review(context)),
+                Message::Drain => {
+                    self.draining = true;
+                    self.for_each(|connection, _| connection.drain());
+                }
+            }
+        }
+    }
+
+    /// Lists the connections for which `change` returns true.
+    fn for_each(&mut self, change: impl Fn(&mut Connection, &mut Context<D>) -> bool) {
+        for (id, connection) in &mut self.connections {
+            if change(connection, &mut self.context) && connection.mark_listed() {
+                self.listed[0].push(id);
+            }
+        }
+    }
+
+    fn serve(&mut self, handover: Handover<D::Socket>) {
+        let Handover { socket, queue, unread, membership, barrier, tenancy } = handover;
+        let id = self.connections.vacant_key();
+        if let Err(error) = self.context.driver.attach(id, socket) {
+            return tracing::warn!(%error, "cannot take over a connection");
+        }
+        self.connections.insert(Connection::new(id, queue, membership, barrier, tenancy));
+        self.connections[id].consume(&unread, &mut self.context);
+        self.list(id);
+    }
+
+    /// Releases the buffers of idle connections, and the worker's own once they all are.
+    fn sweep(&mut self) {
+        let active = self.connections.iter_mut().map(|(_, it)| it.release_if_idle());
+        let any_active = active.fold(false, |any, active| any | active);
+        self.sweep_at = any_active.then_some(self.context.now + IDLE_TIME);
+        if !any_active {
+            self.context.pool.trim();
+            crate::process::release_free_memory();
+        }
+    }
+
+    /// The connections and the bytes that it holds.
+    #[cfg(test)]
+    pub(crate) fn holdings(&self) -> (usize, usize) {
+        (self.connections.len(), self.context.pool.lent_bytes() + self.context.staged_bytes)
+    }
+}

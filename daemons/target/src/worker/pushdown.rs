@@ -1,0 +1,260 @@
+//! Drives chains: their reads go to the disk like any others, and their steps take turns.
+
+use std::ops::Deref;
+use std::rc::Rc;
+use std::time::Instant;
+
+use downstack_chain::wire::{self, Request};
+use downstack_chain::{Chain, Fault, FileMap, Reply, Usage};
+use downstack_nvme::Status;
+use downstack_nvme::controller::{Pending, Queue};
+use zerocopy::IntoBytes;
+
+use super::Context;
+use super::blocks::count_read;
+use super::connection::{Connection, LocalView, Task, Wait};
+use crate::buffer::Buffer;
+use crate::controller::View;
+use crate::driver::{DiskOp, Driver};
+use crate::registry::Registry;
+use crate::storage::Backing;
+
+/// What a step counts against its connection's turn, besides the function's own fuel.
+const STEP_OVERHEAD_FUEL: u64 = 256;
+const COPIED_BYTES_PER_FUEL: u64 = 8;
+
+/// The chain of the command in one slot. It is kept between commands for its memory.
+#[derive(Default)]
+pub(super) struct ChainSlot {
+    chain: Chain,
+    /// An index into the registry.
+    function: usize,
+    files: Vec<File>,
+    started: Option<Instant>,
+    /// What the disk has returned for each of the chain's pieces.
+    blocks: Vec<Option<Buffer>>,
+    reading: usize,
+    failure: Option<Status>,
+}
+
+/// One of a request's files, in the view that the request began under.
+struct File {
+    view: LocalView,
+    place: Place,
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    Namespace(usize),
+    Registered(usize),
+}
+
+impl Deref for File {
+    type Target = FileMap;
+
+    #[inline]
+    fn deref(&self) -> &FileMap {
+        match self.place {
+            Place::Namespace(index) => &self.view.namespaces[index].whole,
+            Place::Registered(index) => registry(&self.view).file(index),
+        }
+    }
+}
+
+#[inline]
+fn registry(view: &View) -> &Registry {
+    view.registry.as_ref().expect("the controller has opted in")
+}
+
+impl ChainSlot {
+    #[inline]
+    fn start(&mut self, task: &Task, data: &[u8], now: Instant) -> Result<(), Status> {
+        let request = Request::parse(&task.command, data).ok_or(Status::INVALID_FIELD)?;
+        let registry = registry(&task.view);
+        self.function =
+            registry.find_function(request.function).ok_or(wire::status::UNKNOWN_FUNCTION)?;
+        for &name in request.files {
+            let place = match name.handle.get() {
+                0 => Some(Place::Namespace(task.namespace)),
+                _ => registry.find_file(name, task.namespace()).map(Place::Registered),
+            };
+            self.files.push(File {
+                view: Rc::clone(&task.view),
+                place: place.ok_or(wire::status::UNKNOWN_FILE)?,
+            });
+        }
+        (self.started, self.failure) = (Some(now), None);
+        self.chain
+            .start(request.reads, request.scratch, request.budget)
+            .map_err(|_| Status::INVALID_FIELD)
+    }
+}
+
+impl Connection {
+    #[inline]
+    pub(super) fn begin_chain<D: Driver>(&mut self, task: Task, data: &[u8], cx: &mut Context<D>) {
+        let slot = task.pending.slot();
+        if self.chains.len() <= slot {
+            self.chains.resize_with(slot + 1, ChainSlot::default);
+        }
+        let state = &mut self.chains[slot];
+        if let Err(status) = state.start(&task, data, cx.now) {
+            self.release_chain(slot, cx);
+            return self.finish(task, status);
+        }
+        match state.chain.locate(&state.files).map(<[_]>::is_empty) {
+            Err(fault) => self.report(task, fault, cx),
+            Ok(false) if !is_in_memory(&task) => self.read_pieces_when_there_is_room(task, cx),
+            Ok(_) => self.step_in_turn(task, cx),
+        }
+    }
+
+    #[inline]
+    fn step_in_turn<D: Driver>(&mut self, task: Task, cx: &mut Context<D>) {
+        if self.may_go(Wait::Step, cx) {
+            self.run_chain(task, cx)
+        } else {
+            self.wait(task, Wait::Step)
+        }
+    }
+
+    fn read_pieces_when_there_is_room<D: Driver>(&mut self, task: Task, cx: &mut Context<D>) {
+        if self.may_go(Wait::Outbound, cx) {
+            self.read_pieces(task, cx)
+        } else {
+            self.wait(task, Wait::Outbound)
+        }
+    }
+
+    /// Reads the whole blocks under each of the chain's pieces, all at once.
+    pub(super) fn read_pieces<D: Driver>(&mut self, task: Task, cx: &mut Context<D>) {
+        let slot = task.pending.slot();
+        let state = &mut self.chains[slot];
+        state.reading = state.chain.pieces().len();
+        state.blocks.resize_with(state.reading, || None);
+        for index in 0..state.reading {
+            let (offset, len) =
+                self.chains[slot].chain.pieces()[index].blocks(task.namespace().block_bytes);
+            let buffer = cx.pool.take(len);
+            self.outbound_bytes += buffer.capacity();
+            self.start(&task, index, DiskOp::Read { offset, buffer }, cx);
+        }
+        self.put(task);
+    }
+
+    pub(super) fn piece_arrived<D: Driver>(
+        &mut self,
+        task: Task,
+        piece: usize,
+        buffer: Buffer,
+        status: Status,
+        cx: &mut Context<D>,
+    ) {
+        let serving = self.is_serving();
+        let state = &mut self.chains[task.pending.slot()];
+        state.blocks[piece] = Some(buffer);
+        state.reading -= 1;
+        state.failure = state.failure.or(Some(status).filter(|status| !status.is_success()));
+        match state.failure {
+            _ if state.reading > 0 => self.put(task),
+            _ if !serving => self.abandon(task, cx),
+            Some(status) => {
+                self.release_chain(task.pending.slot(), cx);
+                self.finish(task, status);
+            }
+            None => self.step_in_turn(task, cx),
+        }
+    }
+
+    /// Runs a chain whose reads are here or in memory, until it ends or must wait.
+    #[inline]
+    pub(super) fn run_chain<D: Driver>(&mut self, task: Task, cx: &mut Context<D>) {
+        let slot = task.pending.slot();
+        cx.runner.set_owner(self.membership.controller.serial);
+        loop {
+            let namespace = &task.view.namespaces[task.namespace];
+            let ChainSlot { chain, function, started, blocks, .. } = &mut self.chains[slot];
+            count_read(&namespace.disk, chain.reads().bytes(), cx);
+            let (program, before) =
+                (&registry(&task.view).function(*function).program, chain.usage());
+            let elapsed = cx.now - started.unwrap_or(cx.now);
+            let reply = chain.step(&mut cx.runner, program, elapsed, |pieces, input| {
+                match &namespace.disk.backing {
+                    Backing::Memory(memory) => pieces.iter().for_each(|piece| {
+                        memory.read_into(
+                            piece.disk_offset,
+                            &mut input[piece.input_offset..][..piece.len],
+                        );
+                    }),
+                    Backing::File(_) => {
+                        pieces.iter().zip(blocks.iter().flatten()).for_each(|(piece, blocks)| {
+                            piece.copy(namespace.block_bytes, blocks, input);
+                        })
+                    }
+                }
+            });
+            let usage = chain.usage();
+            self.turn_fuel += STEP_OVERHEAD_FUEL + usage.fuel - before.fuel;
+            self.turn_fuel += u64::from(usage.bytes - before.bytes) / COPIED_BYTES_PER_FUEL;
+            if let Some(reply) = reply {
+                answer(&mut self.queue, task.pending, &reply, usage, &mut self.outbox.bytes);
+                return self.release_chain(slot, cx);
+            }
+            self.release_blocks(slot, cx);
+            let state = &mut self.chains[slot];
+            match state.chain.locate(&state.files).map(<[_]>::is_empty) {
+                Err(fault) => return self.report(task, fault, cx),
+                Ok(false) if !is_in_memory(&task) => {
+                    return self.read_pieces_when_there_is_room(task, cx);
+                }
+                Ok(_) if !self.is_free(Wait::Step, cx) => return self.wait(task, Wait::Step),
+                Ok(_) => {}
+            }
+        }
+    }
+
+    fn report<D>(&mut self, task: Task, fault: Fault, cx: &mut Context<D>) {
+        let slot = task.pending.slot();
+        let usage = self.chains[slot].chain.usage();
+        answer(
+            &mut self.queue,
+            task.pending,
+            &cx.runner.report(fault),
+            usage,
+            &mut self.outbox.bytes,
+        );
+        self.release_chain(slot, cx);
+    }
+
+    #[inline]
+    fn release_blocks<D>(&mut self, slot: usize, cx: &mut Context<D>) {
+        for buffer in self.chains[slot].blocks.drain(..).flatten() {
+            self.outbound_bytes -= buffer.capacity();
+            cx.pool.give(buffer);
+        }
+    }
+
+    /// Gives back what the slot's chain holds, if it has one.
+    #[inline]
+    pub(super) fn release_chain<D>(&mut self, slot: usize, cx: &mut Context<D>) {
+        if let Some(state) = self.chains.get_mut(slot) {
+            state.files.clear();
+            self.release_blocks(slot, cx);
+        }
+    }
+}
+
+#[inline]
+fn is_in_memory(task: &Task) -> bool {
+    matches!(task.namespace().disk.backing, Backing::Memory(_))
+}
+
+#[inline]
+fn answer(queue: &mut Queue, pending: Pending, reply: &Reply<'_>, usage: Usage, out: &mut Vec<u8>) {
+    let (header, parts) = reply.encode(usage);
+    let len = size_of_val(&header) + parts.iter().map(|part| part.len()).sum::<usize>();
+    queue.complete_with_data(pending, len, out, |out| {
+        out.extend_from_slice(header.as_bytes());
+        parts.iter().for_each(|part| out.extend_from_slice(part));
+    });
+}

@@ -1,0 +1,7 @@
+//! The pushdown functions that Downstack ships, one to a module. Each runs natively as it is, and
+//! `downstack-objects` has its eBPF build.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+pub mod btree;

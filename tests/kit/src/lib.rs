@@ -1,0 +1,25 @@
+//! For tests: small eBPF programs made without a compiler, and a host that sends anything.
+
+pub mod asm;
+mod elf;
+mod puppet;
+mod raw;
+
+use std::time::{Duration, Instant};
+
+use downstack_policy::abi::ENTRY_SYMBOL;
+use downstack_sandbox::{Code, Program};
+pub use elf::{object, object_with_data};
+pub use puppet::{Script, puppet};
+pub use raw::RawHost;
+
+/// Compiles an object that is known to be good.
+pub fn compile(object: &[u8]) -> Program {
+    let code = Code::link(object, ENTRY_SYMBOL).expect("the object links");
+    code.compile(far_future()).expect("the object compiles")
+}
+
+/// A deadline that no test meets.
+pub fn far_future() -> Instant {
+    Instant::now() + Duration::from_secs(3600)
+}

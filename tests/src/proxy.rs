@@ -1,0 +1,129 @@
+//! A TCP relay on loopback that can fail.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+/// Stops when it is dropped.
+pub struct Proxy {
+    /// Where it listens.
+    pub address: SocketAddr,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    streams: Mutex<Vec<TcpStream>>,
+    /// How many more bytes may go to the target.
+    allowance: AtomicI64,
+    silent: AtomicBool,
+    stopped: AtomicBool,
+    /// Bytes that the target's are changed from, and to.
+    rewrite: Option<(&'static [u8], &'static [u8])>,
+    sent: Mutex<Vec<u8>>,
+}
+
+impl Proxy {
+    /// Relays to `target`.
+    pub fn to(target: SocketAddr) -> Self {
+        Self::rewriting(target, None)
+    }
+
+    /// The same, replacing one string by another of the same length in what the target sends.
+    pub fn rewriting(target: SocketAddr, rewrite: Option<(&'static [u8], &'static [u8])>) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").expect("loopback has a port");
+        let (streams, silent, stopped, sent) = Default::default();
+        let shared = Arc::new(Shared {
+            streams,
+            allowance: i64::MAX.into(),
+            silent,
+            stopped,
+            rewrite,
+            sent,
+        });
+        let proxy = Self {
+            address: listener.local_addr().expect("it is bound"),
+            shared: Arc::clone(&shared),
+        };
+        std::thread::spawn(move || {
+            for host in listener.incoming().flatten().take_while(|_| !shared.stopped.load(SeqCst)) {
+                let Ok(target) = TcpStream::connect(target) else { continue };
+                for (from, to, inward) in [(&host, &target, true), (&target, &host, false)] {
+                    let [from, to, kept] =
+                        [from, to, from].map(|it| it.try_clone().expect("a descriptor is free"));
+                    shared.streams.lock().expect("no thread has panicked").push(kept);
+                    let shared = Arc::clone(&shared);
+                    std::thread::spawn(move || shared.relay(from, to, inward));
+                }
+            }
+        });
+        proxy
+    }
+
+    /// The URL of [`crate::NQN`] through it.
+    pub fn url(&self) -> String {
+        format!("nvme+tcp://{}/{}", self.address, crate::NQN)
+    }
+
+    /// Cuts every connection that it has.
+    pub fn cut(&self) {
+        self.shared.cut();
+    }
+
+    /// Cuts them all, and every later one, once this many more bytes have gone to the target.
+    pub fn allow(&self, bytes: i64) {
+        self.shared.allowance.store(bytes, SeqCst);
+    }
+
+    /// Makes it swallow what it is sent, or stop doing so.
+    pub fn set_silent(&self, silent: bool) {
+        self.shared.silent.store(silent, SeqCst);
+    }
+
+    /// All that has gone to the target.
+    pub fn sent(&self) -> Vec<u8> {
+        self.shared.sent.lock().expect("no thread has panicked").clone()
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.shared.stopped.store(true, SeqCst);
+        drop(TcpStream::connect(self.address));
+        self.cut();
+    }
+}
+
+impl Shared {
+    fn cut(&self) {
+        self.streams
+            .lock()
+            .expect("no thread has panicked")
+            .drain(..)
+            .for_each(|it| drop(it.shutdown(Shutdown::Both)));
+    }
+
+    fn relay(&self, mut from: TcpStream, mut to: TcpStream, inward: bool) {
+        let _ = to.set_nodelay(true);
+        let mut buffer = vec![0; 64 << 10];
+        while let Ok(len @ 1..) = from.read(&mut buffer) {
+            let allowed = if inward {
+                self.allowance.fetch_sub(len as i64, SeqCst).clamp(0, len as i64) as usize
+            } else {
+                len
+            };
+            let bytes = &mut buffer[..allowed];
+            if inward {
+                self.sent.lock().expect("no thread has panicked").extend_from_slice(bytes);
+            } else if let Some((old, new)) = self.rewrite
+                && let Some(at) = bytes.windows(old.len()).position(|window| window == old)
+            {
+                bytes[at..][..new.len()].copy_from_slice(new);
+            }
+            if (!self.silent.load(SeqCst) && to.write_all(bytes).is_err()) || allowed < len {
+                self.cut();
+            }
+        }
+        let _ = to.shutdown(Shutdown::Both);
+    }
+}

@@ -1,0 +1,127 @@
+//! Who may connect, and what they may do.
+
+use downstack_client::{Error, Function, Place, Request};
+use downstack_nvme::fabrics::{AUTHENTICATE, Connect, Fabrics, property};
+use downstack_nvme::{Command, Status};
+use downstack_testkit::{RawHost, Script, puppet};
+use downstack_tests::{NQN, SECRETS, Served, connect};
+
+fn with_hosts(hosts: &str) -> String {
+    format!(
+        "subsystem = [{{ nqn = '{NQN}', namespace = [{{ memory = '1MiB' }}], host = [{hosts}] }}]"
+    )
+}
+
+#[test]
+fn each_side_must_have_the_right_secret() {
+    let [wrong, host, controller] = SECRETS;
+    let served = Served::start(&with_hosts(&format!(
+        "{{ nqn = 'nqn.test:host', secret = '{host}', controller_secret = '{controller}', hash = 'sha512', dh_group = 'ffdhe2048' }},
+         {{ nqn = 'nqn.test:trusted' }}"
+    )));
+    for (name, secret, controller_secret, outcome) in [
+        ("host", Some(host), Some(controller), Ok(())),
+        ("host", Some(host), None, Ok(())),
+        ("trusted", None, None, Ok(())),
+        ("host", None, None, Err("no secret was given")),
+        ("host", Some(wrong), None, Err("the secrets do not match")),
+        ("host", Some(host), Some(wrong), Err("the secrets do not match")),
+        (
+            "trusted",
+            Some(host),
+            Some(controller),
+            Err("cannot prove that it has the controller secret"),
+        ),
+        (
+            "stranger",
+            Some(host),
+            None,
+            Err("host nqn.test:stranger is not allowed to use nqn.test:disk"),
+        ),
+    ] {
+        let result = connect(&format!("{}/{NQN}", served.url()), |options| {
+            (options.host_nqn, options.queues) = (format!("nqn.test:{name}").parse().ok(), 2);
+            [options.secret, options.controller_secret] =
+                [secret, controller_secret].map(|it| it.map(|text| text.parse().unwrap()));
+        });
+        match (result, outcome) {
+            (Ok(disk), Ok(())) => assert_eq!(disk.read(0, 1).unwrap(), [0]),
+            (Err(Error::Denied(why)), Err(expected)) => assert!(why.ends_with(expected), "{why}"),
+            (result, _) => panic!("{name}: {result:?}, and not {outcome:?}"),
+        }
+    }
+}
+
+#[test]
+fn nothing_runs_on_any_queue_before_it_has_authenticated() {
+    let mut served = Served::start(&with_hosts("{ nqn = 'nqn.test:host' }"));
+    let (admin, _) = served.raw();
+    served
+        .reload(&with_hosts(&format!("{{ nqn = 'nqn.test:host', secret = '{}' }}", SECRETS[0])))
+        .unwrap();
+    // The second takes the same queue ID, which the first cannot hold without the secret.
+    let attempts = [(0, 0xffff), (2, admin.controller_id), (2, admin.controller_id)].map(
+        |(queue_id, controller_id)| {
+            let mut raw = RawHost::open(served.address());
+            raw.controller_id = controller_id;
+            assert_ne!(
+                raw.connect(NQN, Connect { queue_id, queue_size: 31, ..Connect::default() })
+                    .result()
+                    & AUTHENTICATE,
+                0
+            );
+            let enable =
+                Fabrics::SetProperty { offset: property::CONFIGURATION, value: property::ENABLE }
+                    .command();
+            for (command, len) in
+                [(enable, 0), (Command::read(1, 0, 1), 512), (Command::identify(1, 0), 4096)]
+            {
+                assert_eq!(raw.status(command, &[], len), Status::AUTHENTICATION_REQUIRED);
+            }
+            raw
+        },
+    );
+    for mut raw in attempts {
+        // A Success2 out of turn.
+        raw.ok(Fabrics::AuthSend(16).command(), &[&[1, 4][..], &[0; 14]].concat(), 0);
+        assert_eq!(
+            raw.ok(Fabrics::AuthReceive(8).command(), &[], 8).data,
+            [0, 0xf1, 0, 0, 0, 0, 1, 7]
+        );
+        assert!(raw.wait().is_none());
+    }
+}
+
+#[test]
+fn permissions_change_live_and_revoking_disconnects_only_that_host() {
+    let hosts = |ours: &str| with_hosts(&format!("{ours} {{ nqn = 'nqn.test:other' }}"));
+    let mut served = Served::start(&hosts("{ nqn = 'nqn.test:host' },"));
+    let other =
+        connect(&served.url(), |options| options.host_nqn = "nqn.test:other".parse().ok()).unwrap();
+    let (disk, (mut admin, mut io)) = (served.connect(), served.raw());
+    let (function, script) = (Function::from_object(puppet()), Script::default().return_input(0));
+    let run = |place| disk.run(&function, Request::new(script.query()).place(place));
+    other.write(0, &[1; 512]).unwrap();
+    run(Place::Target).unwrap();
+
+    served.reload(&hosts("{ nqn = 'nqn.test:host', write = false, functions = false },")).unwrap();
+    assert_eq!(io.status(Command::write(1, 0, 1), &[2; 512], 0), Status::WRITE_PROTECTED);
+    assert!(
+        run(Place::Anywhere).is_ok()
+            && matches!(run(Place::Target), Err(Error::PushdownUnsupported))
+    );
+    let newcomer = served.connect();
+    assert!(newcomer.as_async().is_read_only() && !newcomer.as_async().offers_pushdown());
+
+    served.reload(&hosts("")).unwrap();
+    assert!(admin.wait().is_none() && io.wait().is_none());
+    assert!(matches!(disk.read(0, 1), Err(Error::Denied(_))));
+    // Had it been disconnected, its write would be in doubt.
+    other.flush().unwrap();
+
+    served.reload(&with_hosts("")).unwrap();
+    assert!(
+        matches!(other.read(0, 1), Err(Error::Denied(_))),
+        "taking off the last host let everyone in"
+    );
+}

@@ -1,0 +1,72 @@
+//! `--import-nvmet` on nvmetcli's JSON. The guest tests import a live configfs.
+
+use downstack_target::Config;
+use downstack_tests::{Daemon, Ran, SECRETS, scratch_dir};
+use serde_json::json;
+
+fn import(text: &str) -> Ran {
+    let folder = scratch_dir();
+    std::fs::write(folder.path().join("config.json"), text).unwrap();
+    Ran::of(&mut Daemon::command(&folder, "--import-nvmet config.json"), b"")
+}
+
+#[test]
+fn what_hosts_see_is_kept_and_the_rest_is_named() {
+    let (uuid, nguid) =
+        ("11111111-2222-3333-4444-555555555555", "00000000-0000-0000-0000-000000000000");
+    let port = |id: u32, transport: &str| {
+        let addr = json!({ "adrfam": "ipv4", "traddr": "127.0.0.1", "trsvcid": format!("442{id}"), "trtype": transport });
+        json!({ "portid": id, "addr": addr, "param": { "inline_data_size": "32768" }, "referrals": [], "subsystems": ["testnqn"] })
+    };
+    let saved = json!({
+        "hosts": [{ "nqn": "plain" }, { "nqn": "keyed", "dhchap": { "key": SECRETS[0], "hash": "hmac(sha384)", "dhgroup": "ffdhe2048" } }],
+        "ports": [port(1, "tcp"), port(2, "rdma")],
+        "subsystems": [{
+            "nqn": "testnqn",
+            "allowed_hosts": ["plain", "keyed"],
+            "attr": { "allow_any_host": "0", "serial": "ab\"c   ", "cntlid_min": "5", "cntlid_max": 9, "pi_enable": "1" },
+            "namespaces": [
+                { "nsid": 3, "enable": 1, "device": { "path": "/dev/absent", "uuid": uuid, "nguid": nguid } },
+                { "nsid": 4, "enable": 0, "device": { "path": "/dev/other" } },
+            ],
+        }],
+    });
+    let ran = import(&format!("\u{feff}{saved:#}").replace('\n', "\r\n"));
+    for lost in [
+        "port 2: its transport is \"rdma\"",
+        "protection information",
+        "any key of host plain",
+        "namespace 4: it is not enabled",
+        "its block size",
+    ] {
+        assert!(ran.err.contains(lost) && ran.out.contains(lost), "{lost} in {ran:?}");
+    }
+    assert!(!ran.err.contains("DHHC"));
+    let config = Config::parse("imported.toml".as_ref(), &ran.success()).unwrap();
+    let ([listener], [subsystem]) = (&config.listeners[..], &config.subsystems[..]) else {
+        panic!("{config:?}")
+    };
+    let ([namespace], [_, keyed]) = (&subsystem.namespaces[..], &subsystem.hosts[..]) else {
+        panic!("{config:?}")
+    };
+    assert_eq!((listener.address.port(), config.in_capsule_size.unwrap().0), (4421, 32_768));
+    assert_eq!(
+        (subsystem.serial.as_deref(), subsystem.model.as_deref()),
+        (Some("ab\"c"), Some("Linux"))
+    );
+    assert_eq!((subsystem.controller_ids, subsystem.allow_any_host), (Some([5, 9]), Some(false)));
+    assert_eq!([namespace.uuid, namespace.nguid].map(|it| it.unwrap().to_string()), [uuid, nguid]);
+    assert_eq!(
+        format!("{} {} {}", keyed.secret.as_ref().unwrap().expose(), keyed.hash, keyed.dh_group),
+        format!("{} sha384 ffdhe2048", SECRETS[0])
+    );
+}
+
+#[test]
+fn another_file_is_refused() {
+    import("{\n\"subsystems\": [").fails_with(
+        "config.json: this is not what nvmetcli saves: EOF while parsing a list at line 2",
+    );
+    import("{}").fails_with("missing field `subsystems`");
+    import("{\"subsystems\": []}").fails_with("no TCP port");
+}

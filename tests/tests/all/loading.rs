@@ -1,0 +1,146 @@
+//! A load replaces a store atomically, and destroys nothing else.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+
+use downstack_kv::blocking::Store;
+use downstack_kv::{Error, Overwrite};
+use downstack_tests::{NQN, Proxy, Served, connect, noise};
+
+use crate::store::{Rows, both_ways, load, numbered, table};
+
+/// The version that all the store's values have.
+fn version_of(store: &Store) -> u32 {
+    let value = |index: u32| {
+        String::from_utf8(store.get(format!("key{index:05}").as_bytes()).unwrap().unwrap()).unwrap()
+    };
+    let version = value(0).split(':').next().unwrap().parse().unwrap();
+    (0..300).step_by(7).for_each(|index| assert_eq!(value(index), format!("{version}:{index}")));
+    version
+}
+
+#[test]
+fn readers_see_each_load_at_once_and_never_a_mixture() {
+    let served = Served::memory("4MiB");
+    let (disk, loaded, finished) = (served.connect(), AtomicU32::new(0), AtomicBool::new(false));
+    let rows = |version: u32| {
+        Rows::from_iter(
+            numbered(300, version)
+                .into_iter()
+                .chain([(b"large".into(), vec![version as u8; 600_000])]),
+        )
+    };
+    load(&disk, &rows(0), 512).unwrap();
+    std::thread::scope(|scope| {
+        for store in both_ways(&served.connect()) {
+            let (loaded, finished) = (&loaded, &finished);
+            scope.spawn(move || {
+                while !finished.load(SeqCst) {
+                    let (least, value) =
+                        (loaded.load(SeqCst), store.get(b"large").unwrap().unwrap());
+                    assert!(u32::from(value[0]) >= least && value == vec![value[0]; 600_000]);
+                }
+            });
+        }
+        let result = (1..30).try_for_each(|version| {
+            load(&disk, &rows(version), 512 << (version % 4)).map(|_| loaded.store(version, SeqCst))
+        });
+        finished.store(true, SeqCst);
+        result.unwrap();
+    });
+}
+
+#[test]
+fn a_load_that_is_cut_off_anywhere_leaves_one_whole_store() {
+    let served = Served::memory("256KiB");
+    let (disk, proxy) = (served.connect(), Proxy::to(served.address()));
+    let interrupted = |version: u32, bytes: i64| {
+        proxy.allow(i64::MAX);
+        let loader =
+            connect(&proxy.url(), |options| options.reconnect_time = Duration::ZERO).unwrap();
+        proxy.allow(bytes);
+        load(&loader, &numbered(300, version), 512).is_err()
+    };
+    let mut cuts = 0;
+    for bytes in (18_000..).step_by(1500) {
+        // A first load that is cut off does not make the namespace look foreign.
+        disk.write(0, &[0; 256 << 10]).unwrap();
+        interrupted(9, bytes);
+        load(&disk, &numbered(300, 1), 512).unwrap();
+
+        let (early_reader, was_cut) = (Store::open(disk.clone()).unwrap(), interrupted(2, bytes));
+        let survivor = version_of(&Store::open(disk.clone()).unwrap());
+        assert!(survivor == 2 || (was_cut && survivor == 1));
+        // A smaller store leaves the first one's root where it is, unless that is dealt with.
+        load(&disk, &Rows::from([(b"key00000".into(), b"3".into())]), 512).unwrap();
+        assert_eq!(early_reader.get(b"key00000").unwrap().unwrap(), b"3");
+        assert_eq!(early_reader.get(b"key00299").unwrap(), None);
+        if !was_cut {
+            break;
+        }
+        cuts += 1;
+    }
+    assert!(cuts > 10, "only {cuts} loads were cut");
+}
+
+#[test]
+fn without_room_beside_the_old_store_nothing_is_written() {
+    let mut served = Served::memory("128KiB");
+    let (disk, loader) = (served.connect(), served.connect());
+    load(&loader, &numbered(3000, 1), 512).unwrap();
+    let (before, readers) = (disk.read(0, 128 << 10).unwrap(), both_ways(&disk));
+    assert!(matches!(load(&loader, &numbered(3000, 2), 512), Err(Error::NoRoom { held: 1.., .. })));
+    assert!(disk.read(0, 128 << 10).unwrap() == before);
+
+    served
+        .reload(&format!("subsystem = [{{ nqn = '{NQN}', namespace = [{{ memory = '1MiB' }}] }}]"))
+        .unwrap();
+    load(&loader, &numbered(3000, 2), 512).unwrap();
+    assert_eq!(readers.each_ref().map(version_of), [2, 2]);
+}
+
+#[test]
+fn anything_else_is_overwritten_only_by_force() {
+    let served = Served::memory("8MiB");
+    let (disk, rows) = (served.connect(), table(&numbered(300, 1), 4096).unwrap());
+    let load = |overwrite| disk.block_on(rows.load(disk.as_async(), overwrite, |_| ()));
+    let sector_with =
+        |at: usize, mark: &[u8]| [&[0; 512][..at], mark, &[0; 512][at + mark.len()..]].concat();
+    for (over_a_store, offset, sector, what) in [
+        (false, 1024, sector_with(56, b"\x53\xef"), "an ext4"),
+        (false, 65_536, sector_with(64, b"_BHRfS_M"), "a btrfs"),
+        (false, (8 << 20) - 512, noise(1, 512), "data of an unknown kind (at offset 8388096)"),
+        (false, 4 << 20, noise(1, 512), "data of an unknown kind"),
+        (true, 0, sector_with(510, b"\x55\xaa"), "a partition table"),
+        (true, 512, sector_with(0, b"LABELONE"), "an LVM"),
+    ] {
+        disk.write(0, &vec![0; 8 << 20]).unwrap();
+        if over_a_store {
+            load(Overwrite::StoreOnly).unwrap();
+        }
+        disk.write(offset, &sector).unwrap();
+        let before = disk.read(0, 8 << 20).unwrap();
+        let error = load(Overwrite::StoreOnly).unwrap_err().to_string();
+        assert!(error.contains(what) && disk.read(0, 8 << 20).unwrap() == before, "{error}");
+        load(Overwrite::Anything).and_then(|_| load(Overwrite::StoreOnly)).unwrap();
+        assert_eq!(version_of(&Store::open(disk.clone()).unwrap()), 1);
+    }
+}
+
+#[test]
+fn a_damaged_or_newer_superblock_never_brings_an_old_store_back() {
+    let served = Served::memory("1MiB");
+    let disk = served.connect();
+    assert!(matches!(Store::open(disk.clone()), Err(Error::NoStore)));
+    (1..=2).for_each(|version| _ = load(&disk, &numbered(300, version), 512).unwrap());
+    let mut newest = disk.read(0, 512).unwrap();
+    newest[20] = 2;
+    disk.write(0, &newest).unwrap();
+    assert!(matches!(Store::open(disk.clone()).unwrap().get(b"key00001"), Err(Error::Damaged(_))));
+
+    let checksum = downstack_nvme::pdu::crc32c(&newest[20..]);
+    newest[16..20].copy_from_slice(&checksum.to_le_bytes());
+    disk.write(0, &newest).unwrap();
+    assert!(matches!(Store::open(disk.clone()), Err(Error::Version(2))));
+    assert!(matches!(load(&disk, &numbered(1, 3), 512), Err(Error::Version(2))));
+}

@@ -1,0 +1,22 @@
+//! Tests of the target, the client, the store and the programs together.
+//!
+//! A module whose name starts with `needs_` is ignored until `cargo xtask test` has found what it
+//! needs.
+
+#![allow(clippy::unwrap_used, reason = "helpers are test code too")]
+
+mod access;
+mod admin;
+mod blocks;
+mod cli;
+mod client;
+mod configuration;
+mod daemon;
+mod discovery;
+mod import;
+mod loading;
+mod needs_guest;
+mod needs_root;
+mod pushdown;
+mod store;
+mod transport;

@@ -1,0 +1,163 @@
+//! `cargo xtask build-bpf`: builds the committed eBPF objects, or checks that they are current.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
+
+use crate::shell::{Run, cargo, has_program, root, target_dir};
+
+pub(crate) const ENTRIES: &str = "policies/entries/Cargo.toml";
+pub(crate) const LINKER: &str = "xtask/linker/Cargo.toml";
+const OBJECTS: &str = "policies/objects/bpf";
+const RECORD: &str = "policies/objects/bpf/hashes.txt";
+const TARGET: &str = "bpfel-unknown-none";
+/// The LLVM that xtask/linker is built for.
+const LLVM_MAJOR: &str = "22";
+
+/// Everything that goes into the objects, besides the compiler and [`FLAGS`].
+const SOURCES: [&str; 7] = [
+    "crates/policy/src",
+    "policies/pushdown/src",
+    "policies/entries/src",
+    ENTRIES,
+    "policies/entries/Cargo.lock",
+    "xtask/linker/src",
+    "xtask/linker/Cargo.lock",
+];
+
+/// Debug information becomes BTF, which the kernel needs. Without the last flag an unaligned load
+/// is made byte by byte; rustc warns that it does not know the flag, and passes it on.
+const FLAGS: [&str; 3] =
+    ["-Cdebuginfo=2", "-Ctarget-cpu=v3", "-Ctarget-feature=+allows-misaligned-mem-access"];
+
+pub(crate) fn build() -> Result<()> {
+    let library = toolchain()?;
+    cargo("build --locked --manifest-path").arg(LINKER).run()?;
+
+    let home = std::env::home_dir().unwrap_or_default().join(".cargo");
+    let cargo_home = std::env::var_os("CARGO_HOME").map_or(home, PathBuf::from);
+    let registries = entries_of(&cargo_home.join("registry/src"))?;
+    // The last prefix that matches wins, and `library` may lie within the workspace.
+    let remapped = [(root(), "downstack"), (&library, "rust")].into_iter();
+    let remapped = remapped.chain(registries.iter().map(|folder| (folder.as_path(), "crates")));
+    let flags: Vec<String> = remapped
+        .map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display()))
+        .chain(FLAGS.map(String::from))
+        .chain([format!("-Clinker={}/debug/downstack-bpf-linker", target_dir().display())])
+        .collect();
+    for_bpf("build --release", &library)
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+        .run()?;
+
+    for name in object_names()? {
+        let object = fs::read(target_dir().join(TARGET).join("release").join(&name))?;
+        if links_a_panic(&object) {
+            bail!("{name} can panic, which eBPF cannot: look for indexing and division");
+        }
+        fs::write(root().join(OBJECTS).join(format!("{name}.o")), object)?;
+        eprintln!("built {OBJECTS}/{name}.o");
+    }
+    Ok(fs::write(root().join(RECORD), hashes()?)?)
+}
+
+pub(crate) fn check() -> Result<()> {
+    let recorded = fs::read_to_string(root().join(RECORD)).unwrap_or_default();
+    let current = hashes()?;
+    if let Some(line) = current.lines().find(|line| !recorded.lines().any(|old| old == *line)) {
+        let changed = line.split_once("  ").map_or(line, |(_, name)| name);
+        bail!("the eBPF objects are stale ({changed} changed): run `cargo xtask build-bpf`");
+    }
+    Ok(())
+}
+
+/// Cargo on the entry binaries, with `core` built from `library`.
+pub(crate) fn for_bpf(words: &str, library: &Path) -> Command {
+    let mut command = cargo(words);
+    command.args(["--locked", "--manifest-path", ENTRIES, "--target", TARGET, "-Zbuild-std=core"]);
+    command.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
+    command
+}
+
+/// Checks that this Rust can build eBPF, and returns its standard library's source.
+pub(crate) fn toolchain() -> Result<PathBuf> {
+    ensure!(
+        rustc_fact("LLVM version")?.split('.').next() == Some(LLVM_MAJOR),
+        "building eBPF needs a Rust with LLVM {LLVM_MAJOR}, such as that of `rustup toolchain install 1.95`"
+    );
+    rust_src()
+}
+
+/// Finds or installs the standard library's source, for exactly this rustc.
+fn rust_src() -> Result<PathBuf> {
+    let library = |prefix: &Path| {
+        Some(prefix.join("lib/rustlib/src/rust/library")).filter(|it| it.join("core").is_dir())
+    };
+    let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?);
+    let version = rustc_fact("release")?;
+    let cached = target_dir().join(format!("rust-src-{version}"));
+    let from_rustup = || Command::new("rustup").args(["component", "add", "rust-src"]).works();
+    let from_conda_forge = |program: &str| {
+        let mut create = Command::new(program);
+        create.args(["create", "--yes", "--no-deps", "--channel", "conda-forge", "--prefix"]);
+        has_program(program) && create.arg(&cached).arg(format!("rust-src={version}")).works()
+    };
+    library(&sysroot)
+        .or_else(|| library(&cached))
+        .or_else(|| from_rustup().then(|| library(&sysroot))?)
+        .or_else(|| {
+            ["micromamba", "conda"].into_iter().any(from_conda_forge).then(|| library(&cached))?
+        })
+        .context("cannot get Rust's source: try `rustup component add rust-src`")
+}
+
+pub(crate) fn rustc_fact(name: &str) -> Result<String> {
+    let facts = Command::new("rustc").arg("-vV").read()?;
+    let fact = facts.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
+    Ok(fact.with_context(|| format!("`rustc -vV` gives no {name}"))?.to_owned())
+}
+
+/// A reachable panic links, and then fails to load in the kernel.
+fn links_a_panic(object: &[u8]) -> bool {
+    use object::{Object, ObjectSymbol};
+    let is_panic = |name: &str| name.contains("panicking") || name.contains("rust_begin_unwind");
+    object::File::parse(object)
+        .is_ok_and(|file| file.symbols().any(|symbol| symbol.name().is_ok_and(is_panic)))
+}
+
+fn object_names() -> Result<Vec<String>> {
+    let entries = entries_of(&root().join("policies/entries/src/bin"))?;
+    Ok(entries.iter().filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned())).collect())
+}
+
+/// One line for the sources and flags, and one for each object.
+fn hashes() -> Result<String> {
+    let mut sources = Sha256::new_with_prefix(FLAGS.join(" "));
+    for source in SOURCES {
+        hash_tree(&root().join(source), &mut sources)?;
+    }
+    let mut lines = format!("{}  a source or flag\n", hex::encode(sources.finalize()));
+    for name in object_names()? {
+        let object = fs::read(root().join(OBJECTS).join(format!("{name}.o"))).unwrap_or_default();
+        lines += &format!("{}  {name}.o\n", hex::encode(Sha256::digest(object)));
+    }
+    Ok(lines)
+}
+
+fn hash_tree(path: &Path, hash: &mut Sha256) -> Result<()> {
+    if path.is_dir() {
+        return entries_of(path)?.iter().try_for_each(|entry| hash_tree(entry, hash));
+    }
+    hash.update(path.strip_prefix(root())?.as_os_str().as_encoded_bytes());
+    hash.update(Sha256::digest(fs::read(path).with_context(|| path.display().to_string())?));
+    Ok(())
+}
+
+fn entries_of(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(folder).with_context(|| folder.display().to_string())?;
+    let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.sort();
+    Ok(paths)
+}

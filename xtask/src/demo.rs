@@ -1,0 +1,108 @@
+//! `cargo xtask demo`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::rig::{Figures, Rig, build_programs};
+use crate::shell::Run;
+
+const DEPTH: u32 = 32;
+/// Memory is taken only as it is written, so the namespace can be far larger than any store.
+const ROOM_PER_FILE_BYTE: u64 = 8;
+const ROOM_BYTES_MIN: u64 = 1 << 30;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Your own TSV or CSV file of keys and values
+    file: Option<PathBuf>,
+    /// How many keys to make up if there is no file
+    #[arg(long, default_value_t = 500_000, value_parser = clap::value_parser!(u64).range(1..=100_000_000))]
+    keys: u64,
+    /// The size of the tree's nodes. Keys of over 456 bytes need more than 512
+    #[arg(long, default_value = "512")]
+    node_size: String,
+    /// How long each of the four measurements takes
+    #[arg(long, default_value_t = 2.0)]
+    seconds: f64,
+    /// Use the programs in this folder instead of building them
+    #[arg(long, value_name = "DIR")]
+    programs: Option<PathBuf>,
+    /// Flags that say how to read the file, as for `downstack kv load`
+    #[arg(last = true)]
+    flags: Vec<OsString>,
+}
+
+impl Args {
+    pub(crate) fn run(self) -> Result<()> {
+        let file_bytes = match &self.file {
+            Some(file) => {
+                let metadata = file.metadata().with_context(|| file.display().to_string())?;
+                ensure!(
+                    metadata.is_file(),
+                    "{} is not a file, and the demo reads it twice",
+                    file.display()
+                );
+                metadata.len()
+            }
+            None => self.keys * 32,
+        };
+        let programs = self.programs.map_or_else(build_programs, Ok)?;
+        let rig = Rig::start(
+            &programs,
+            (file_bytes * ROOM_PER_FILE_BYTE).next_multiple_of(ROOM_BYTES_MIN).max(ROOM_BYTES_MIN),
+        )?;
+        println!("1. A target is serving memory with {}, at {}", rig.driver()?, rig.url());
+
+        let file = self.file.map_or_else(|| rig.generate(self.keys), Ok)?;
+        let loaded = rig
+            .client(["kv", "load"])
+            .arg(&file)
+            .args(["--node-size", &self.node_size])
+            .args(&self.flags)
+            .read();
+        println!(
+            "2. It has {}",
+            loaded.context(
+                "the file was not loaded (in the demo, flags for reading it go after --)"
+            )?
+        );
+        println!("3. We {}", rig.client(["kv", "verify"]).arg(&file).args(&self.flags).read()?);
+
+        println!("4. Looking up random keys, each way:\n");
+        let both = |depth| {
+            anyhow::Ok([
+                rig.bench_kv(true, depth, self.seconds)?,
+                rig.bench_kv(false, depth, self.seconds)?,
+            ])
+        };
+        let (single, many) = (both(1)?, both(DEPTH)?);
+        println!("{:32}{:>13}{:>13}{:>10}", "", "plain reads", "pushed down", "gain");
+        lower("round trips a lookup", single, |it| it.round_trips_per_op);
+        lower("bytes on the wire a lookup", single, |it| it.bytes_per_op);
+        lower("median latency, us", single, |it| it.p50_us);
+        lower("99th percentile, us", single, |it| it.p99_us);
+        for (depth, [plain, pushed]) in [(1, single), (DEPTH, many)] {
+            let rates = [plain.ops_per_second, pushed.ops_per_second];
+            row(&format!("lookups a second, {depth} at a time"), rates, rates[1] / rates[0]);
+        }
+        if single[0].reads_per_op < 2.0 {
+            println!(
+                "\nThis store fits in one node, so there is no round trip to save. Try a larger file."
+            );
+        }
+        Ok(())
+    }
+}
+
+/// A row for a figure of which less is better.
+fn lower(name: &str, figures: [Figures; 2], figure: fn(Figures) -> f64) {
+    let [plain, pushed] = figures.map(figure);
+    row(name, [plain, pushed], plain / pushed);
+}
+
+fn row(name: &str, [plain, pushed]: [f64; 2], gain: f64) {
+    let decimals = usize::from(plain.min(pushed) < 100.0);
+    println!("{name:32}{plain:13.decimals$}{pushed:13.decimals$}{gain:9.1}x");
+}

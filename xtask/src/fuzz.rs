@@ -1,0 +1,58 @@
+//! `cargo xtask fuzz`: libFuzzer on the targets of tests/fuzz. It needs a C++ compiler.
+
+use std::process::Command;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::bpf::rustc_fact;
+use crate::shell::{Run, cargo, target_dir};
+
+const COVERAGE_FLAGS: &str = "-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \
+    -Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table \
+    -Cllvm-args=-sanitizer-coverage-trace-compares";
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// What to fuzz
+    target: Target,
+    /// For how long
+    #[arg(long, default_value_t = 600)]
+    seconds: u32,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Target {
+    /// Both ends of a connection, on any bytes
+    Pdu,
+    /// A running target, on any vendor command
+    Vendor,
+    /// The linker, the compiler and what they produce, on any object
+    Object,
+}
+
+impl Args {
+    pub(crate) fn run(self) -> Result<()> {
+        let name =
+            self.target.to_possible_value().expect("no target is hidden").get_name().to_owned();
+        // Naming the machine keeps the flags away from build scripts.
+        let (host, folder) = (rustc_fact("host")?, target_dir().join("fuzz-corpus"));
+        let mut build = cargo(
+            "build --locked --profile fuzz --package downstack-fuzz --features libfuzzer --target",
+        );
+        build.arg(&host).env("RUSTFLAGS", COVERAGE_FLAGS).run()?;
+
+        let corpus = folder.join(&name);
+        std::fs::create_dir_all(&corpus)?;
+        let programs = target_dir().join(host).join("fuzz");
+        let mut fuzzer = Command::new(programs.join(&name));
+        fuzzer.env("DOWNSTACK_FUZZ_CORPUS", &corpus).current_dir(&folder).arg(&corpus);
+        fuzzer
+            .args([
+                &format!("-max_total_time={}", self.seconds),
+                "-timeout=20",
+                "-print_final_stats=1",
+            ])
+            .run()
+    }
+}

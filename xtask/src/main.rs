@@ -1,0 +1,50 @@
+//! `cargo xtask`: the demo, the tests, the benchmarks, the fuzzers and the eBPF build.
+
+mod bench;
+mod bpf;
+mod demo;
+mod fuzz;
+mod rig;
+mod shell;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Start a target, load a store, and compare lookups with pushdown and without
+    Demo(demo::Args),
+    /// Run the lints and every test that this machine allows
+    Test(test::Args),
+    /// Measure pushdown against plain reads, as docs/performance.md does
+    Bench(bench::Args),
+    /// Run a fuzzer
+    Fuzz(fuzz::Args),
+    /// Build the committed eBPF objects from their Rust source
+    BuildBpf {
+        /// Only check that they are current
+        #[arg(long)]
+        check: bool,
+    },
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Demo(args) => args.run(),
+        Task::Test(args) => args.run(),
+        Task::Bench(args) => args.run(),
+        Task::Fuzz(args) => args.run(),
+        Task::BuildBpf { check: true } => bpf::check(),
+        Task::BuildBpf { check: false } => bpf::build(),
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("xtask: {error:#}");
+            ExitCode::from(2)
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

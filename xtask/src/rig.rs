@@ -1,0 +1,132 @@
+//! A target on loopback with a core to itself, and a client on another.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, BufWriter, Write};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::Deserialize;
+use tempfile::TempDir;
+
+use crate::shell::{Run, cargo, target_dir};
+
+/// Builds the two programs with optimisation, and returns their folder.
+pub(crate) fn build_programs() -> Result<PathBuf> {
+    cargo("build --release --locked --package downstack --package downstack-target").run()?;
+    Ok(target_dir().join("release"))
+}
+
+/// What `downstack bench --json` prints.
+#[derive(Clone, Copy, Deserialize)]
+pub(crate) struct Figures {
+    pub(crate) ops_per_second: f64,
+    pub(crate) p50_us: f64,
+    pub(crate) p99_us: f64,
+    pub(crate) reads_per_op: f64,
+    pub(crate) round_trips_per_op: f64,
+    pub(crate) bytes_per_op: f64,
+}
+
+pub(crate) struct Rig {
+    programs: PathBuf,
+    target: Child,
+    url: String,
+    /// Every core that we may use. The target has the first.
+    cores: Vec<usize>,
+    folder: TempDir,
+}
+
+impl Rig {
+    /// Serves `memory_bytes` of memory.
+    pub(crate) fn start(programs: &Path, memory_bytes: u64) -> Result<Self> {
+        let allowed = sched_getaffinity(None)?;
+        let cores: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+        let folder = tempfile::tempdir()?;
+        let log = folder.path().join("target.log");
+        let mut command = pinned(programs.join("downstack-target"), cores[0]);
+        command.args([
+            "--memory",
+            &memory_bytes.to_string(),
+            "--listen",
+            "127.0.0.1:0",
+            "--workers",
+            "1",
+        ]);
+        let mut target = command
+            .stdout(Stdio::piped())
+            .stderr(File::create(&log)?)
+            .spawn()
+            .context("cannot start downstack-target")?;
+        let url = target.stdout.take().and_then(|out| BufReader::new(out).lines().next()?.ok());
+        let url = url.with_context(|| {
+            format!(
+                "the target did not start: {}",
+                std::fs::read_to_string(&log).unwrap_or_default()
+            )
+        })?;
+        Ok(Self { programs: programs.into(), target, url, cores, folder })
+    }
+
+    pub(crate) fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// The driver that the target says it uses.
+    pub(crate) fn driver(&self) -> Result<String> {
+        let log = std::fs::read_to_string(self.folder.path().join("target.log"))?;
+        let driver = log.lines().find_map(|line| Some(line.split_once("serving with ")?.1));
+        Ok(driver.context("the target has not named its driver")?.into())
+    }
+
+    /// `downstack GROUP COMMAND URL`.
+    pub(crate) fn client(&self, words: [&str; 2]) -> Command {
+        let mut command = pinned(self.programs.join("downstack"), self.cores[self.cores.len() - 1]);
+        command.args(words).arg(&self.url);
+        command
+    }
+
+    pub(crate) fn bench_kv(&self, plain: bool, depth: u32, seconds: f64) -> Result<Figures> {
+        let mut bench = self.client(["bench", "kv"]);
+        bench.args(["--json", "--depth", &depth.to_string(), "--seconds", &seconds.to_string()]);
+        Ok(serde_json::from_str(&bench.args(plain.then_some("--plain")).read()?)?)
+    }
+
+    /// Writes a file of `count` distinct 16-byte keys, in no order, with 8-byte values.
+    pub(crate) fn generate(&self, count: u64) -> Result<PathBuf> {
+        // Multiplying by an odd number only reorders the integers.
+        const SCRAMBLE: u64 = 0x9e37_79b9_7f4a_7c15;
+        let path = self.folder.path().join("rows.tsv");
+        let mut file = BufWriter::new(File::create(&path)?);
+        (0..count).try_for_each(|row| {
+            writeln!(file, "{:016x}\t{:08}", row.wrapping_mul(SCRAMBLE), row % 100_000_000)
+        })?;
+        file.flush()?;
+        Ok(path)
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        // It holds only memory, and may have ended already.
+        let _ = self.target.kill();
+        let _ = self.target.wait();
+    }
+}
+
+/// A command that stays on one core, and does not outlive us.
+#[expect(unsafe_code, reason = "both are set between fork and exec")]
+fn pinned(program: PathBuf, core: usize) -> Command {
+    let (mut command, mut set) = (Command::new(program), CpuSet::new());
+    set.set(core);
+    let settle = move || {
+        Ok(sched_setaffinity(None, &set)
+            .and_then(|()| set_parent_process_death_signal(Some(Signal::TERM)))?)
+    };
+    // SAFETY: the closure makes two system calls and allocates nothing.
+    unsafe { command.pre_exec(settle) };
+    command
+}
