@@ -12,7 +12,7 @@ mount "$xfs" /run/mnt
 job direct 32m
 job buffered 8m --direct=0 --bsrange=4k-64k --fsync=16
 umount /run/mnt
-xfs_repair -n "$xfs" >/dev/null
+says "No modify flag" sh -c "xfs_repair -n $xfs 2>&1"
 
 step "ext4 on 512-byte blocks"
 mkfs.ext4 -q "$ext4"

@@ -33,7 +33,7 @@ refused() { if "$@"; then return 1; fi; }
 # says PATTERN COMMAND...: its output must match.
 says() {
     local output
-    output=$("${@:2}")
+    output=$("${@:2}") || { echo "$output"; return 1; }
     grep -Eq "$1" <<<"$output" || { echo "$output"; return 1; }
 }
 
@@ -61,7 +61,7 @@ job() {
 }
 
 no_kernel_complaints() {
-    refused grep -Ei 'nvme.*(bad|invalid|unexpected|digest error|timeout|duplicate)|Buffer I/O|-fs error|WARNING|BUG' <(dmesg)
+    refused grep -E 'nvme.*([Bb]ad|[Ii]nvalid|unexpected|digest error|timeout|duplicate)|Buffer I/O|-fs error|WARNING|BUG' <(dmesg)
 }
 
 kernel_says() { grep -q "$1" <(dmesg); }

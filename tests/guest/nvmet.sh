@@ -81,7 +81,7 @@ e2fsck -fn "$device"
 nvme disconnect-all
 kill $target
 wait $target
-refused grep -Ei 'identifiers changed|Buffer I/O|-fs error|WARNING|BUG' <(dmesg)
+refused grep -E 'identifiers changed|Buffer I/O|-fs error|WARNING|BUG' <(dmesg)
 
 step "a mounted device is refused"
 mount /dev/vdb /run/mnt

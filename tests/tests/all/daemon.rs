@@ -106,21 +106,22 @@ fn sigterm_answers_every_write_that_it_has_done_and_frees_the_port() {
     let mut daemon = Daemon::start(&mut Daemon::command(&folder, ON_A_FILE));
     let admin = RawHost::admin(daemon.address(), NQN);
     let mut io = admin.io_queue(NQN, 1);
-    let (mut in_flight, mut acknowledged) = (BTreeMap::new(), vec![false; 8192]);
-    for block in 0..acknowledged.len() {
-        if block == 1000 {
+    let mut acknowledged = vec![false; 8192];
+    for first in (0..acknowledged.len()).step_by(128) {
+        let mut submit = |block: usize| {
+            io.submit(Command::write(1, block as u64 * 8, 8), &noise(block as u64, 4096), 0)
+        };
+        let mut in_flight: BTreeMap<_, _> =
+            (first..first + 128).map(|block| (submit(block), block)).collect();
+        io.flush();
+        if first == 1024 {
             daemon.signal(Signal::TERM);
         }
-        in_flight.insert(
-            io.submit(Command::write(1, block as u64 * 8, 8), &noise(block as u64, 4096), 0),
-            block,
-        );
-        while in_flight.len() > if block + 1 == acknowledged.len() { 0 } else { 63 } {
-            let Some(completed) = io.wait() else { break };
+        for completed in std::iter::from_fn(|| io.wait()).take(128) {
             assert_eq!(completed.completion.status(), Status::SUCCESS);
             acknowledged[in_flight.remove(&completed.slot).unwrap()] = true;
         }
-        if in_flight.len() == 64 {
+        if !in_flight.is_empty() {
             break;
         }
     }

@@ -9,6 +9,9 @@ use downstack_tests::{NQN, Proxy, Served, connect, noise};
 
 use crate::store::{Rows, both_ways, load, numbered, table};
 
+/// About what a loader sends to find a namespace blank.
+const SURVEY_BYTES: i64 = 257 * 72;
+
 /// The version that all the store's values have.
 fn version_of(store: &Store) -> u32 {
     let value = |index: u32| {
@@ -62,10 +65,10 @@ fn a_load_that_is_cut_off_anywhere_leaves_one_whole_store() {
         load(&loader, &numbered(300, version), 512).is_err()
     };
     let mut cuts = 0;
-    for bytes in (18_000..).step_by(1500) {
+    for bytes in (0..).step_by(1000) {
         // A first load that is cut off does not make the namespace look foreign.
         disk.write(0, &[0; 256 << 10]).unwrap();
-        interrupted(9, bytes);
+        interrupted(9, SURVEY_BYTES + bytes);
         load(&disk, &numbered(300, 1), 512).unwrap();
 
         let (early_reader, was_cut) = (Store::open(disk.clone()).unwrap(), interrupted(2, bytes));

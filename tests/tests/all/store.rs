@@ -141,9 +141,9 @@ fn a_lookup_is_one_round_trip_and_a_large_value_is_continued() {
 fn damage_anywhere_is_an_error_and_never_a_wrong_answer() {
     let served = Served::memory("1MiB");
     let disk = served.connect();
-    let mut rows = numbered(150, 1);
+    let mut rows = numbered(200, 1);
     rows.insert(b"large".into(), noise(1, 1500));
-    load(&disk, &numbered(150, 0), 512).unwrap();
+    load(&disk, &numbered(200, 0), 512).unwrap();
     let info = load(&disk, &rows, 512).unwrap();
     let (stores, image) = (both_ways(&disk), disk.read(0, 1 << 20).unwrap());
     let sectors = image.chunks(512).enumerate().skip(((1 << 20) - info.size as usize) / 512);
