@@ -24,16 +24,17 @@ for index in 0 1 2 3 4; do eventually disk nqn.test:open$index 1; done
 step "what nvme-cli shows"
 device=$(disk nqn.test:open0 1)
 controller=/dev/$(basename "$(dirname "$(grep -l open0 /sys/class/nvme/*/subsysnqn)")")
-says 'Downstack' nvme list
+eventually says 'Downstack' nvme list
 says '^mdts +: 8' nvme id-ctrl "$controller"
 says '^uuid' nvme ns-descs "$device"
 says 'host_write_commands.*: [1-9]' nvme smart-log "$controller"
-says 'IOCS8 .*Write Zeroes' nvme effects-log "$controller"
+says 'IOCS8 .*Write Zeroes' nvme effects-log "$controller" --csi 0
+says 'num_err_log_entries.*: 0' nvme smart-log "$controller"
 says 'frs1' nvme fw-log "$controller"
 says 'Current value:0x00000001' nvme get-feature "$controller" -f 6
 refused nvme read "$device" -s 999999999 -c 0 -z 512 -d /dev/null
 says 'LBA Out of Range' nvme error-log "$controller" -e 1
-refused nvme io-passthru "$device" --opcode 0x83 --namespace-id 1 --data-len 512 --write --input-file /dev/zero
+says 'Invalid Command Opcode' sh -c "! nvme io-passthru $device --opcode 0x83 --namespace-id 1 2>&1"
 
 step "Write Zeroes, and a reset"
 nvme write-zeroes "$device" -s 1 -c 0

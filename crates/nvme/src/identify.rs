@@ -20,6 +20,8 @@ pub mod cns {
     pub const ACTIVE_NAMESPACES: u8 = 0x02;
     /// The identifiers of a namespace.
     pub const DESCRIPTORS: u8 = 0x03;
+    /// A command set's limits for the controller, where zeros mean none.
+    pub const COMMAND_SET_CONTROLLER: u8 = 0x06;
 }
 
 /// Identify Controller. Fields have the specification's names.

@@ -47,6 +47,8 @@ impl Association {
             (cns::NAMESPACE, Some(namespace)) => {
                 namespace_data(namespace, view.grant.write).as_bytes().to_vec()
             }
+            // Linux asks whatever the version, and a refusal would be the first logged error.
+            (cns::COMMAND_SET_CONTROLLER, _) if command.dwords()[1] >> 24 == 0 => Vec::new(),
             // An NSID that is valid and not in use has a structure of zeros.
             (cns::NAMESPACE, None) if (1..=NSID_MAX).contains(&nsid) => Vec::new(),
             (cns::DESCRIPTORS, Some(it)) => {
