@@ -65,7 +65,7 @@ impl Args {
         println!(
             "2. It has {}",
             loaded.context(
-                "the file was not loaded (in the demo, flags for reading it go after --)"
+                "the file was not loaded (the demo has its own --node-size; other flags go after --)"
             )?
         );
         println!("3. We {}", rig.client(["kv", "verify"]).arg(&file).args(&self.flags).read()?);

@@ -222,7 +222,10 @@ impl Shared {
             let mut buffer = ReadBuf::new(&mut socket.input);
             match Pin::new(&mut socket.stream).poll_read(cx, &mut buffer).map_err(lost)? {
                 Poll::Ready(()) if buffer.filled().is_empty() => {
-                    return Err(Error::closed("the target closed it"));
+                    return Err(lost(io::Error::new(
+                        io::ErrorKind::UnexpectedEof,
+                        "the target closed it",
+                    )));
                 }
                 Poll::Ready(()) => {}
                 Poll::Pending => return Ok(()),

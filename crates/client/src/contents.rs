@@ -15,8 +15,8 @@ const END_BYTES: u64 = 1 << 20;
 const SAMPLES: u64 = 256;
 const SAMPLE_BYTES: u64 = 16 << 10;
 
-/// Where each format has its mark, the most telling first. Those of the first 8 KiB come before
-/// a store's own, since a partitioner or a volume manager may leave that in place.
+/// Where each format has its mark, the most telling first. Most come before a store's own,
+/// since a partitioner or a volume manager may leave that in place.
 const SIGNATURES: [(usize, &[u8], &str); 17] = [
     (512, b"EFI PART", "a GPT partition table"),
     (4096, b"EFI PART", "a GPT partition table"),
@@ -30,9 +30,9 @@ const SIGNATURES: [(usize, &[u8], &str); 17] = [
     (4096, b"\xfc\x4e\x2b\xa9", "a member of a RAID array"),
     (4086, b"SWAPSPACE2", "swap space"),
     (510, b"\x55\xaa", "a partition table or a FAT filesystem"),
+    (65_600, b"_BHRfS_M", "a btrfs filesystem"),
     (0, b"DOWNSTACK-KV", STORE),
     (4096, b"DOWNSTACK-KV", STORE),
-    (65_600, b"_BHRfS_M", "a btrfs filesystem"),
     (32_769, b"CD001", "an ISO 9660 image"),
     (0, b"QFI\xfb", "a qcow2 image"),
 ];

@@ -48,7 +48,7 @@ pub enum Error {
     #[error("the namespace is not the disk that it was before the connection was lost")]
     Replaced,
     /// The connection was lost between a write and its flush. If the target lost power, so was
-    /// the write: write it again. One flush reports this.
+    /// the write: write it again. Each clone of the namespace reports this once.
     #[error("the connection was lost after writes that had not been flushed, so they may be lost")]
     WritesInDoubt,
     /// Pushdown was demanded, and the target does not offer it to this host.
@@ -85,6 +85,17 @@ impl Error {
             Self::Unreachable { .. } | Self::Disconnected(_) | Self::Timeout(_) => true,
             Self::Status { status, .. } => !status.is_final(),
             _ => false,
+        }
+    }
+
+    /// Whether the connection ended without the target having closed it.
+    pub(crate) fn leaves_the_target_unaware(&self) -> bool {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        match self {
+            Self::Disconnected(cause) => {
+                !matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
+            }
+            _ => matches!(self, Self::Timeout(_) | Self::Protocol(_)),
         }
     }
 

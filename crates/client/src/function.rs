@@ -35,7 +35,9 @@ impl Function {
         }
     }
 
-    /// From the eBPF object that `F` was built into. In the client, `F` itself runs.
+    /// From the eBPF object that `F` was built into. In the client, `F` itself runs: unmetered,
+    /// and with scratch beyond what it keeps not always zeroed, so it must not read what it has
+    /// not written there.
     pub fn with_native<F: downstack_policy::Function>(object: impl Into<Arc<[u8]>>) -> Self {
         Self { native: Some(Native::of::<F>()), ..Self::from_object(object) }
     }

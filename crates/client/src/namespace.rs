@@ -3,12 +3,12 @@
 use std::fmt;
 use std::ops::{Add, Sub};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use downstack_chain::{Extent, FileMap, Piece};
 use downstack_nvme::{Command, Nqn};
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Handle;
 use tokio::time::Instant;
@@ -21,6 +21,8 @@ use crate::{Error, File, Options, Url, discovery};
 const ATTEMPTS_MAX: usize = 4;
 const BACK_OFF_FIRST: Duration = Duration::from_millis(20);
 const BACK_OFF_MAX: Duration = Duration::from_secs(1);
+/// How long after the Keep Alive timeout a target may take to act on it.
+const KEEP_ALIVE_MARGIN: Duration = Duration::from_secs(2);
 /// The most that one call reads.
 const READ_BYTES_MAX: usize = 1 << 30;
 
@@ -66,9 +68,19 @@ impl Sub for Traffic {
 ///
 /// A lost connection is made again when it is next needed. Reads, flushes and functions are then
 /// sent again. A write that was in flight is not, because its caller may no longer want it: it
-/// fails, and may or may not have been done.
-#[derive(Clone)]
-pub struct Namespace(Arc<Inner>);
+/// fails, and may or may not have been done. If it could still be on its way, later writes wait
+/// until the target must have dropped it.
+pub struct Namespace(
+    Arc<Inner>,
+    /// How many of the losses this clone's flushes have reported.
+    AtomicU64,
+);
+
+impl Clone for Namespace {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0), self.1.load(Ordering::Acquire).into())
+    }
+}
 
 struct Inner {
     dialer: Dialer,
@@ -83,7 +95,10 @@ struct Inner {
     /// Held while reconnecting. It keeps the last failure, for those who waited meanwhile.
     reconnecting: tokio::sync::Mutex<Option<(Instant, Error)>>,
     earlier_traffic: Mutex<Traffic>,
-    writes_in_doubt: AtomicBool,
+    /// How often a connection has been lost with writes that were not flushed.
+    losses: AtomicU64,
+    /// When the target will have dropped a controller that may still have a write of ours.
+    writes_held_until: Mutex<Option<Instant>>,
 }
 
 impl Namespace {
@@ -118,17 +133,21 @@ impl Namespace {
     }
 
     fn new(dialer: Dialer, place: Url, subsystem: Nqn, session: Arc<Session>) -> Self {
-        Self(Arc::new(Inner {
-            dialer,
-            url: Url { nqn: Some(subsystem.clone()), nsid: Some(session.disk.nsid), ..place },
-            subsystem,
-            disk: session.disk.clone(),
-            whole: RwLock::new(Arc::new(FileMap::whole(session.disk.bytes))),
-            session: RwLock::new(session),
-            reconnecting: tokio::sync::Mutex::default(),
-            earlier_traffic: Mutex::default(),
-            writes_in_doubt: false.into(),
-        }))
+        Self(
+            Arc::new(Inner {
+                dialer,
+                url: Url { nqn: Some(subsystem.clone()), nsid: Some(session.disk.nsid), ..place },
+                subsystem,
+                disk: session.disk.clone(),
+                whole: RwLock::new(Arc::new(FileMap::whole(session.disk.bytes))),
+                session: RwLock::new(session),
+                reconnecting: tokio::sync::Mutex::default(),
+                earlier_traffic: Mutex::default(),
+                losses: 0.into(),
+                writes_held_until: Mutex::default(),
+            }),
+            0.into(),
+        )
     }
 
     /// Its URL, with nothing left out.
@@ -245,33 +264,50 @@ impl Namespace {
                 "{len} bytes at offset {offset} are not whole blocks of {block}"
             )));
         }
+        let held_until = *self.0.writes_held_until.lock();
+        if let Some(time) = held_until.filter(|&time| time > Instant::now()) {
+            Box::pin(tokio::time::sleep_until(time)).await;
+        }
         let mut session = self.session().await?;
         // Nothing has been sent yet, so a loss that is already known costs this write nothing.
         if session.has_lost_a_queue() {
             session = Box::pin(self.reconnect(&session)).await?;
         }
-        let write = async |offset: u64, part: &[u8]| {
-            let result = session
-                .queue()
-                .succeed("Write", self.on_blocks(Command::write, offset, part.len()), part, 0)
-                .await;
-            session.written.fetch_add(result.is_ok().into(), Ordering::AcqRel);
-            result.map(drop)
-        };
         let step = session.transfer_bytes;
-        let result = match data.len() {
-            0 => Ok(()),
-            len if len <= step => write(offset, data).await,
-            _ => Box::pin(try_join_all(
-                data.chunks(step).zip((offset..).step_by(step)).map(|(part, at)| write(at, part)),
-            ))
+        if (1..=step).contains(&data.len()) {
+            return self.write_part(&session, offset, data).await;
+        }
+        // Every part is awaited, so that none can land after the caller's next write.
+        let parts = data.chunks(step).zip((offset..).step_by(step));
+        Box::pin(join_all(parts.map(|(part, at)| self.write_part(&session, at, part))))
             .await
-            .map(drop),
-        };
-        result.inspect_err(|error| note_failure(&session, error))
+            .into_iter()
+            .collect()
+    }
+
+    async fn write_part(&self, session: &Session, offset: u64, data: &[u8]) -> Result<(), Error> {
+        let command = self.on_blocks(Command::write, offset, data.len());
+        if let Err(error) = session.queue().succeed("Write", command, data, 0).await {
+            note_failure(session, &error);
+            if error.leaves_the_target_unaware() {
+                let dropped_by =
+                    Instant::now() + self.0.dialer.options.keep_alive + KEEP_ALIVE_MARGIN;
+                *self.0.writes_held_until.lock() = Some(dropped_by);
+            }
+            return Err(error);
+        }
+        session.written.fetch_add(1, Ordering::SeqCst);
+        // The session may have been replaced before this write was counted.
+        if session.has_failed() {
+            self.0.losses.fetch_add(1, Ordering::AcqRel);
+        }
+        Ok(())
     }
 
     /// Makes every write that has returned durable.
+    ///
+    /// [`Error::WritesInDoubt`] is reported once to each clone, as Linux reports a failed
+    /// write-back once to each open file. So give each writer a clone of its own.
     pub async fn flush(&self) -> Result<(), Error> {
         self.repeatable(|session| async move {
             let covered = session.written.load(Ordering::Acquire);
@@ -279,7 +315,8 @@ impl Namespace {
             Ok(session.flushed.fetch_max(covered, Ordering::AcqRel))
         })
         .await?;
-        match self.0.writes_in_doubt.swap(false, Ordering::AcqRel) {
+        let losses = self.0.losses.load(Ordering::Acquire);
+        match self.1.fetch_max(losses, Ordering::AcqRel) < losses {
             true => Err(Error::WritesInDoubt),
             false => Ok(()),
         }
@@ -374,7 +411,7 @@ impl Namespace {
 
     fn replace(&self, lost: &Session, session: Arc<Session>) -> Arc<Session> {
         let unflushed = lost.written.load(Ordering::Acquire) > lost.flushed.load(Ordering::Acquire);
-        self.0.writes_in_doubt.fetch_or(unflushed, Ordering::AcqRel);
+        self.0.losses.fetch_add(unflushed.into(), Ordering::AcqRel);
         let mut earlier = self.0.earlier_traffic.lock();
         *earlier = *earlier + lost.traffic();
         *self.0.session.write() = Arc::clone(&session);

@@ -13,7 +13,8 @@ fn error_of(text: &str) -> String {
 fn errors_name_the_file_the_line_and_the_key() {
     let namespace = |rest: &str| format!("{HEAD}\n[[subsystem.namespace]]\n{rest}");
     for (text, start) in [
-        ("\nworkers = 0".into(), "etc/t.toml:2: workers: there can be 1 to 256"),
+        ("\nworkers = 0\nsubsystem = []".into(), "etc/t.toml:2: workers: there can be 1 to 256"),
+        ("".into(), "etc/t.toml:1: missing field `subsystem`"),
         ("workers = 'two'".into(), "etc/t.toml:1: workers: invalid type"),
         ("workers = = 2".into(), "etc/t.toml:1: "),
         (

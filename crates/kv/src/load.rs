@@ -19,7 +19,7 @@ const WIPE_BYTES: u64 = 1 << 20;
 pub enum Overwrite {
     /// Only an earlier store, which it replaces atomically.
     StoreOnly,
-    /// Also anything else, and a store whose superblocks cannot be read.
+    /// Also anything else, and a damaged store, whose readers should then open it again.
     Anything,
 }
 
@@ -39,7 +39,7 @@ async fn survey(disk: &Namespace, overwrite: Overwrite) -> Result<Option<Superbl
     disk.refresh_size().await?;
     let found = match disk.contents().await? {
         Contents::Blank => Ok(Superblocks::default()),
-        Contents::Store => Superblocks::read(disk).await,
+        Contents::Store => intact_store(disk).await,
         other => Err(Error::Occupied(other)),
     };
     match found {
@@ -52,15 +52,32 @@ async fn survey(disk: &Namespace, overwrite: Overwrite) -> Result<Option<Superbl
     }
 }
 
+/// Some formats leave the start of a disk alone, so superblocks alone do not show that it is ours.
+async fn intact_store(disk: &Namespace) -> Result<Superblocks, Error> {
+    let found = Superblocks::read(disk).await?;
+    if let Some(store) = found.current() {
+        let root = disk.read(store.root.get(), store.node_bytes.get() as usize).await?;
+        store.header_of(&root).ok_or(Error::Damaged(
+            "its root is gone, so something else may be using the namespace",
+        ))?;
+    }
+    Ok(found)
+}
+
 /// Stores take turns at the two ends, so all the room that one leaves is in one piece.
 fn place(needed: u64, current: Option<Superblock>, disk_bytes: u64) -> Result<u64, Error> {
     let end = disk_bytes / ALIGN_BYTES * ALIGN_BYTES;
-    let taken = current.map_or(end..end, |current| current.extent());
+    // A first store leaves room for an empty one, so that it can always be replaced.
+    let taken = current.map_or(end.saturating_sub(ALIGN_BYTES)..end, |current| current.extent());
     let (below, above) = (taken.start.saturating_sub(DATA_START), end.saturating_sub(taken.end));
     match needed {
         _ if needed <= below => Ok(DATA_START),
         _ if needed <= above => Ok(end - needed),
-        _ => Err(Error::NoRoom { needed, free: below.max(above), held: taken.end - taken.start }),
+        _ => Err(Error::NoRoom {
+            needed,
+            free: below.max(above),
+            held: current.map_or(0, |it| it.info().size),
+        }),
     }
 }
 
@@ -76,6 +93,12 @@ impl Table {
         progress: impl FnMut(u64),
     ) -> Result<Info, Error> {
         let surveyed = survey(disk, overwrite).await?;
+        // Its own clone, so that it hears of every loss from here on and of none before.
+        let disk = &disk.clone();
+        match disk.flush().await {
+            Ok(()) | Err(downstack_client::Error::WritesInDoubt) => {}
+            Err(error) => return Err(error.into()),
+        }
         let old = surveyed.unwrap_or_default();
         let start = place(self.layout.bytes(), old.current(), disk.size())?;
         if surveyed.is_none() {
@@ -166,7 +189,11 @@ async fn invalidate_root(disk: &Namespace, old: Superblock) -> Result<(), Error>
     Ok(())
 }
 
+/// Also zeroes whatever even a damaged superblock calls its root, for the readers that are there.
 async fn wipe_ends(disk: &Namespace) -> Result<(), Error> {
+    for root in Superblocks::claimed_roots(disk).await? {
+        disk.write(root, &[0; ALIGN_BYTES as usize]).await?;
+    }
     let zeros = vec![0; WIPE_BYTES.min(disk.size()) as usize];
     disk.write(0, &zeros).await?;
     Ok(disk.write(disk.size() - zeros.len() as u64, &zeros).await?)

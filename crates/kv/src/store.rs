@@ -5,10 +5,9 @@ use std::sync::{Arc, LazyLock};
 use downstack_client::{
     self as client, Answer, FaultKind, Function, Namespace, Place, Read, Request,
 };
-use downstack_nvme::pdu::crc32c;
-use downstack_pushdown::btree::{self, NodeHeader, Query, SLOT_BYTES};
+use downstack_pushdown::btree::{self, Query, SLOT_BYTES};
 use parking_lot::RwLock;
-use zerocopy::{FromBytes, FromZeros};
+use zerocopy::FromZeros;
 
 use crate::superblock::{Superblock, Superblocks};
 use crate::{Error, Info, VALUE_BYTES_MAX};
@@ -144,10 +143,7 @@ impl Store {
 }
 
 fn keys_of<'a>(leaf: &'a [u8], store: &Superblock) -> Option<Vec<&'a [u8]>> {
-    let (header, slots) = NodeHeader::read_from_prefix(leaf).ok()?;
-    if header.checksum != crc32c(&leaf[4..]) || header.generation != store.generation {
-        return None;
-    }
+    let (header, slots) = store.header_of(leaf)?;
     let slots = slots.as_chunks::<{ SLOT_BYTES as usize }>().0.get(..header.count.get().into())?;
     let keys = slots.iter().map(|slot| btree::key_of(u32::from_le_bytes(*slot)));
     keys.map(|(start, len)| leaf.get(start as usize..(start + len) as usize)).collect()

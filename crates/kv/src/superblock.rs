@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use downstack_client::Namespace;
 use downstack_nvme::pdu::crc32c;
+use downstack_pushdown::btree::NodeHeader;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -106,6 +107,13 @@ impl Superblock {
         }
     }
 
+    /// The header of `node` and the rest of it, if it is whole and belongs to this store.
+    pub(crate) fn header_of<'a>(&self, node: &'a [u8]) -> Option<(NodeHeader, &'a [u8])> {
+        let found = NodeHeader::read_from_prefix(node).ok();
+        found
+            .filter(|(it, _)| it.checksum == crc32c(&node[4..]) && it.generation == self.generation)
+    }
+
     fn is_plausible(&self) -> bool {
         let (extent, node) = (self.extent(), u64::from(self.node_bytes.get()));
         let holds = |offset: U64, nodes: u64| {
@@ -166,6 +174,18 @@ impl Superblocks {
             }
             _ => Ok(Self { newer, older }),
         }
+    }
+
+    /// The blocks that the two places name as roots, whether or not they are valid.
+    pub(crate) async fn claimed_roots(disk: &Namespace) -> Result<Vec<u64>, Error> {
+        let blocks = disk.read(0, DATA_START as usize).await?;
+        let found = blocks
+            .chunks(ALIGN_BYTES as usize)
+            .filter_map(|it| Superblock::read_from_prefix(it).ok());
+        let roots = found.map(|(found, _)| found.root.get());
+        Ok(roots
+            .filter(|&root| root.is_multiple_of(ALIGN_BYTES) && root <= disk.size() - ALIGN_BYTES)
+            .collect())
     }
 
     /// The store, if there is one.

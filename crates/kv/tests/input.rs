@@ -33,6 +33,9 @@ fn every_usual_form_gives_the_same_rows() {
         "\n\n\"pear\",\"1\"\r\n\r\n  \n\"fig\",22\n,\nçay,\"3\"",
         "\u{feff}\"Value\";\"Key\"\n1;pear\n22;fig\n3;çay\n;\n;\n",
         "sep=;\r\npear;1\r\nfig;22\r\nçay;3\r\n",
+        "pear,1\r\r\nfig,22\r\r\nçay,3\r\r\n",
+        "pear,1\rfig,22\r\nçay,3\r\n",
+        "userId,fullName\npear,1\nfig,22\nçay,3",
         "pear,1,,\nfig,22,,\nçay,3,,\n",
         "name,count\npear,1\nfig,22\nçay,3\n",
         ",key,value\n0,pear,1\n1,fig,22\n2,çay,3\n",
@@ -75,15 +78,28 @@ fn data_that_looks_like_syntax_is_kept() {
 fn a_doubtful_file_names_its_line_and_the_flag_that_settles_it() {
     /// The text, the line and the flag in its error, what that flag does, and the first row then.
     type Case = (&'static str, u64, &'static str, fn(&mut Format), (&'static str, &'static str));
-    let cases: [Case; 9] = [
+    let cases: [Case; _] = [
         ("a;1,5\nb;2,5\n", 1, "--delimiter", |it| it.delimiter = Some(b';'), ("a", "1,5")),
+        ("a;1,5\nb;2,5;\nc;3,5\n", 1, "--delimiter", |it| it.delimiter = Some(b';'), ("a", "1,5")),
+        ("a\t\"1\nb\t2\"\n", 1, "--quotes", |it| it.quotes = Some(true), ("a", "1\nb\t2")),
+        (
+            "Prices, March\n,\nvalue,key\n1,a\n",
+            1,
+            "--skip-lines 2",
+            |it| it.skip_lines = 2,
+            ("a", "1"),
+        ),
+        ("# made by x,do not edit\na,b\n", 1, "--skip-lines", |it| it.skip_lines = 1, ("a", "b")),
+        ("Report,\na,b\nc,d\n", 1, "--skip-lines", |it| it.skip_lines = 1, ("a", "b")),
+        ("id,sha256\n1,ab\n2,cd\n", 1, "--header", |it| it.header = Some(true), ("1", "ab")),
+        ("key,value\na, x\nb, y\n", 2, "--trim", |it| it.trim = Some(true), ("a", "x")),
         ("a=1\nb=2\n", 1, "--delimiter", |it| it.delimiter = Some(b'='), ("a", "1")),
         ("\nfruit,weight\na,1\nb,2\n", 2, "--header", |it| it.header = Some(true), ("a", "1")),
         ("name,title\na,b\n", 1, "--no-header", |it| it.header = Some(false), ("name", "title")),
         ("Prices\n\na,1\nb,2\n", 1, "--skip-lines", |it| it.skip_lines = 1, ("a", "1")),
         ("a, \"1\"\nb, 2\n", 1, "--trim", |it| it.trim = Some(true), ("a", "1")),
-        ("a\t1\nb\t\"hi\" she said\n", 2, "--no-quotes", |it| it.quotes = false, ("a", "1")),
-        ("a,\"1\nb,2\n", 1, "--no-quotes", |it| it.quotes = false, ("a", "\"1")),
+        ("a\t1\nb\t\"hi\" she said\n", 2, "--no-quotes", |it| it.quotes = Some(false), ("a", "1")),
+        ("a,\"1\nb,2\n", 1, "--no-quotes", |it| it.quotes = Some(false), ("a", "\"1")),
         (
             "x,y,z\n1,2,3\n4,5,6\n",
             1,
@@ -105,8 +121,9 @@ fn a_doubtful_file_names_its_line_and_the_flag_that_settles_it() {
 #[test]
 fn a_broken_file_is_refused_at_its_line() {
     let endless = [b"a,b\nc,\"".as_slice(), &vec![b'x'; 18 << 20]].concat();
-    let cases: [(&[u8], &str); 7] = [
+    let cases: [(&[u8], &str); _] = [
         (b"a,\"1\n1\"\nb,2\nc\n", "line 4: this row has 1 column"),
+        (b"a,1\n\xef\xbb\xbfb,2\n", "line 2: this row starts with a byte-order mark"),
         (b"a,1\nb,2\nc,1,000\n", "line 3: this row has 3 columns"),
         (b"1,2,3\n4,5,6\n", "line 1: there are 3 columns; choose two with --key-column"),
         (b"key,value\na,1\nkey,value\n", "line 3: this row repeats the header"),
@@ -120,6 +137,39 @@ fn a_broken_file_is_refused_at_its_line() {
     }
 }
 
+#[test]
+fn choosing_one_column_never_makes_it_both() {
+    let swapped = rows(&[("red", "apple")]);
+    let text = b"key,value\napple,red\n";
+    assert_eq!(
+        read_with(text, |it| it.key_column = Some(Column::Name("value".into()))).unwrap(),
+        swapped
+    );
+    assert_eq!(read_with(text, |it| it.value_column = Some(Column::Number(1))).unwrap(), swapped);
+}
+
+#[test]
+fn a_first_row_may_be_larger_than_the_sample() {
+    let large = "line\n".repeat(500_000);
+    let choose = |it: &mut Format| {
+        (it.key_column, it.value_column) = (Some(Column::Number(1)), Some(Column::Number(3)))
+    };
+    let found = read_with(format!("a,x,\"{large}\"\nb,y,small").as_bytes(), choose).unwrap();
+    assert!(found == rows(&[("a", &large), ("b", "small")]));
+}
+
+#[test]
+fn a_quoted_delimiter_is_not_taken_for_the_files() {
+    assert_eq!(
+        read_with(b"a,\"x;y\"\nb,\"z;w\"\n", |_| ()).unwrap(),
+        rows(&[("a", "x;y"), ("b", "z;w")])
+    );
+    assert_eq!(
+        read_with(b"key;value\na;1,5\nb;2,5\n", |_| ()).unwrap(),
+        rows(&[("a", "1,5"), ("b", "2,5")])
+    );
+}
+
 proptest! {
     #[test]
     fn quoted_bytes_come_back_whole(
@@ -130,7 +180,7 @@ proptest! {
         let table: Rows = table.into_iter().map(|(key, value)| ([b"k", &key[..]].concat(), value)).collect();
         let quote = |field: &[u8]| [b"\"", &field.split(|&byte| byte == b'"').collect::<Vec<_>>().join(&b"\"\""[..])[..], b"\""].concat();
         let lines = table.iter().map(|(key, value)| [&quote(key)[..], &[delimiter], &quote(value), newline.as_bytes()].concat());
-        let found = read_with(&lines.collect::<Vec<_>>().concat(), |it| (it.delimiter, it.header, it.trim) = (Some(delimiter), Some(false), Some(false)));
+        let found = read_with(&lines.collect::<Vec<_>>().concat(), |it| (it.delimiter, it.header, it.trim, it.quotes) = (Some(delimiter), Some(false), Some(false), Some(true)));
         prop_assert_eq!(found?, table);
     }
 

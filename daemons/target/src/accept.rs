@@ -51,6 +51,9 @@ pub(crate) async fn listen(shared: Arc<Shared>, listener: TcpListener, name: Soc
     }
 }
 
+/// A connection's place under the limits on its kind.
+type Tenancy = Box<dyn Send>;
+
 /// What a connection has turned out to be.
 enum Role {
     Admin(Box<Association>),
@@ -71,14 +74,15 @@ async fn serve(
     let mut link = Link::new(stream, shared.in_capsule_bytes);
     let late = || End::Refused(format!("it did not connect within {HANDSHAKE_TIME_MAX:?}"));
     let connected =
-        tokio::time::timeout(HANDSHAKE_TIME_MAX, connect(&shared, &mut link, listener)).await;
+        tokio::time::timeout(HANDSHAKE_TIME_MAX, connect(&shared, &mut link, listener, from.ip()))
+            .await;
     drop(handshake);
     let end = match connected.unwrap_or_else(|_| Err(late())) {
         Err(end) => end,
         Ok((Role::Admin(association), _share)) => association.serve(&mut link, local).await,
         Ok((Role::Io(membership), share)) => {
             if let Ok((socket, queue, unread)) = link.into_parts() {
-                let barrier = shared.workers.barrier(&membership.controller.subsystem);
+                let barrier = shared.workers.barrier();
                 let tenancy = Box::new((place, share));
                 shared.workers.serve(Handover {
                     socket,
@@ -127,7 +131,8 @@ async fn connect(
     shared: &Arc<Shared>,
     link: &mut Link,
     listener: SocketAddr,
-) -> Result<(Role, Share<Nqn>), End> {
+    from: IpAddr,
+) -> Result<(Role, Tenancy), End> {
     let (request, connect) = loop {
         let request = link.next_request().await?;
         match Fabrics::parse(&request.command) {
@@ -135,7 +140,7 @@ async fn connect(
             _ => link.answer(request.pending, Answer::Error(Status::COMMAND_SEQUENCE_ERROR)),
         }
     };
-    let (role, share) = match admit(shared, connect, &request.data, listener) {
+    let (role, share) = match admit(shared, connect, &request.data, listener, from) {
         Ok(admitted) => admitted,
         Err(Refusal(answer, why)) => {
             link.answer(request.pending, answer);
@@ -189,7 +194,8 @@ fn admit(
     connect: Connect,
     data: &[u8],
     listener: SocketAddr,
-) -> Result<(Role, Share<Nqn>), Refusal> {
+    from: IpAddr,
+) -> Result<(Role, Tenancy), Refusal> {
     let refuse = |status, why: &str| Refusal(Answer::Error(status), why.into());
     let data = ConnectData::ref_from_bytes(data)
         .map_err(|_| refuse(Status::SGL_LENGTH_INVALID, "its Connect has no valid data"))?;
@@ -226,7 +232,11 @@ fn admit(
             &format!("{host} is not allowed to use {name}"),
         ));
     };
-    let share = host_share(shared, &host)?;
+    let share = if name.is_discovery() {
+        discovery_share(shared, from)
+    } else {
+        host_share(shared, &host)
+    }?;
     let (peer, id) = (Peer { host, host_id: data.host_id, listener }, data.controller_id.get());
     if connect.queue_id != 0 {
         let own = subsystem
@@ -258,8 +268,16 @@ fn admit(
     ))
 }
 
-fn host_share(shared: &Shared, host: &Nqn) -> Result<Share<Nqn>, Refusal> {
-    let share = shared.host_connections.take(host.clone());
+/// The name that a discovering host gives is only a claim, so it does not count against that host.
+fn discovery_share(shared: &Shared, from: IpAddr) -> Result<Tenancy, Refusal> {
+    let shares = shared.discoveries.take(()).zip(shared.address_discoveries.take(from));
+    Ok(Box::new(
+        shares.ok_or_else(|| Refusal::busy("too many discovery connections are open".into()))?,
+    ))
+}
+
+fn host_share(shared: &Shared, host: &Nqn) -> Result<Tenancy, Refusal> {
+    let share = shared.host_connections.take(host.clone()).map(|share| Box::new(share) as Tenancy);
     share.ok_or_else(|| {
         Refusal::busy(format!("{host} has its limit of {HOST_CONNECTIONS_MAX} connections"))
     })

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use downstack_nvme::auth::{Entropy, MESSAGE_BYTES_MAX, Parties, Verifier};
+use downstack_nvme::auth::{Entropy, Failure, Group, MESSAGE_BYTES_MAX, Parties, Verifier};
 use downstack_nvme::fabrics::Fabrics;
 use downstack_nvme::{Command, Status};
 
@@ -16,11 +16,18 @@ use crate::subsystem::Subsystem;
 pub(crate) struct Authenticator {
     verifier: Option<Box<Verifier>>,
     last_started: Option<Instant>,
+    /// Stands in for the configured group.
+    group: Option<Group>,
 }
 
 impl Authenticator {
-    /// Answers a fabrics command. If that ends a transaction, also says whether the host passed;
-    /// if it did not, the connection must be closed.
+    /// For an I/O queue, which has authenticated already and gains nothing by doing so again. It
+    /// leaves out the Diffie-Hellman exchange, which would hold up every host on the worker.
+    pub(crate) fn for_worker() -> Self {
+        Self { group: Some(Group::Null), ..Self::default() }
+    }
+
+    /// Answers a fabrics command. If that ends a transaction, also says how.
     pub(crate) fn handle(
         &mut self,
         peer: &Peer,
@@ -29,13 +36,13 @@ impl Authenticator {
         data: &[u8],
         room: usize,
         now: Instant,
-    ) -> (Answer, Option<bool>) {
+    ) -> (Answer, Option<Result<(), Failure>>) {
         let parsed = Fabrics::parse(command);
         if matches!(parsed, Some(Fabrics::AuthSend(_))) && self.verifier.is_none() {
             if self.last_started.is_some_and(|last| now < last + REAUTHENTICATION_INTERVAL_MIN) {
                 return (Answer::Error(Status::COMMAND_SEQUENCE_ERROR), None);
             }
-            (self.verifier, self.last_started) = (start(peer, subsystem), Some(now));
+            (self.verifier, self.last_started) = (start(peer, subsystem, self.group), Some(now));
         }
         let answer = match (parsed, &mut self.verifier) {
             (Some(Fabrics::AuthSend(len)), Some(verifier)) if len as usize == data.len() => {
@@ -58,12 +65,12 @@ impl Authenticator {
             tracing::warn!(host = %peer.host, subsystem = %subsystem.nqn, "authentication failed: {why}");
         }
         self.verifier.take_if(|_| outcome.is_some());
-        (answer, outcome.map(|outcome| outcome.is_ok()))
+        (answer, outcome)
     }
 }
 
 /// `None` if the host has no secret.
-fn start(peer: &Peer, subsystem: &Subsystem) -> Option<Box<Verifier>> {
+fn start(peer: &Peer, subsystem: &Subsystem, group: Option<Group>) -> Option<Box<Verifier>> {
     let settings = subsystem.settings();
     let host = settings.host(&peer.host)?;
     let parties = Parties {
@@ -74,5 +81,5 @@ fn start(peer: &Peer, subsystem: &Subsystem) -> Option<Box<Verifier>> {
     };
     let mut entropy = Entropy([0; _]);
     getrandom::fill(&mut entropy.0).ok()?;
-    Some(Box::new(Verifier::new(parties, host.hash, host.dh_group, entropy)))
+    Some(Box::new(Verifier::new(parties, host.hash, group.unwrap_or(host.dh_group), entropy)))
 }

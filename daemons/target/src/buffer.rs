@@ -55,6 +55,7 @@ impl DerefMut for Buffer {
 pub(crate) struct Pool {
     spare: [Vec<Buffer>; CLASSES],
     spare_bytes: usize,
+    #[cfg(test)]
     lent_bytes: usize,
 }
 
@@ -70,19 +71,26 @@ impl Pool {
         let class = Self::class(len);
         let capacity = 1 << (class as u32 + SMALLEST_BITS);
         let spare = self.spare[class].pop().inspect(|_| self.spare_bytes -= capacity);
-        self.lent_bytes += capacity;
+        #[cfg(test)]
+        {
+            self.lent_bytes += capacity;
+        }
         Buffer { len, ..spare.unwrap_or_else(|| Buffer::new(capacity)) }
     }
 
     #[inline]
     pub(crate) fn give(&mut self, buffer: Buffer) {
-        self.lent_bytes -= buffer.capacity();
+        #[cfg(test)]
+        {
+            self.lent_bytes -= buffer.capacity();
+        }
         if self.spare_bytes < SPARE_BYTES_MAX {
             self.spare_bytes += buffer.capacity();
             self.spare[Self::class(buffer.capacity())].push(buffer);
         }
     }
 
+    #[cfg(test)]
     pub(crate) fn lent_bytes(&self) -> usize {
         self.lent_bytes
     }

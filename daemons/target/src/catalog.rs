@@ -135,6 +135,10 @@ pub(crate) fn plan<'a>(
             let disk = same.map(|it| Arc::clone(&it.disk));
             let planned = Planned { key, subsystem: index, config: namespace, bytes, file, disk };
             if let Some(same) = same {
+                if old.is_none() {
+                    let why = "it is served under another NQN or NSID: remove it in one reload and add it in the next";
+                    return Err(planned.error(config, why));
+                }
                 planned.check_against(same).map_err(|why| planned.error(config, why))?;
                 if !namespace.read_only && same.disk.file().is_some_and(|file| !file.is_writable())
                 {
@@ -144,6 +148,9 @@ pub(crate) fn plan<'a>(
             }
             old.map_or(Ok(()), |old| planned.check_against(old))
                 .map_err(|why| planned.error(config, why))?;
+            if planned.file.is_none() && planned.disk.is_none() {
+                MemoryDisk::new(bytes).map_err(|why| planned.error(config, why))?;
+            }
             all.push(planned);
         }
     }
@@ -193,10 +200,9 @@ pub(crate) fn open(
         it.disk.iter().try_for_each(|disk| disk.grow(it.bytes)).map_err(|why| it.error(config, why))
     };
     if let Err(error) = opened.and_then(|()| all.iter().try_for_each(grow)) {
-        let made = all.iter().filter(|it| it.disk.is_some()).filter_map(|it| it.file.as_ref());
-        // These were created a moment ago, and nothing has been written to them.
-        made.filter(|plan| plan.key.is_none())
-            .for_each(|plan| drop(std::fs::remove_file(&plan.path)));
+        let files = all.iter().filter_map(|it| it.file.as_ref().zip(it.disk.as_ref()?.file()));
+        // The first error is the one to report.
+        files.for_each(|(plan, opened)| drop(plan.undo(opened)));
         return Err(error);
     }
     let mut namespaces = vec![Vec::new(); config.subsystems.len()];

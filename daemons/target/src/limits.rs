@@ -16,6 +16,9 @@ pub(crate) const CONNECTIONS_MAX: usize = 4096;
 pub(crate) const HOST_CONNECTIONS_MAX: usize = 2048;
 /// The most connections from one IP address that have not yet connected and authenticated.
 pub(crate) const ADDRESS_HANDSHAKES_MAX: usize = 1024;
+/// The most discovery connections, in all and from one IP address. Anyone may make them.
+pub(crate) const DISCOVERY_CONNECTIONS_MAX: usize = 1024;
+pub(crate) const ADDRESS_DISCOVERY_CONNECTIONS_MAX: usize = 64;
 /// The most workers that start unless more are configured.
 pub(crate) const WORKERS_DEFAULT_MAX: usize = 4;
 
@@ -23,7 +26,7 @@ pub(crate) const WORKERS_DEFAULT_MAX: usize = 4;
 pub(crate) const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
 /// The least time between two authentications of a connection that is already in use.
 pub(crate) const REAUTHENTICATION_INTERVAL_MIN: Duration = Duration::from_secs(1);
-/// How long a host may leave what we send unread or unacknowledged.
+/// How long a host may leave what we send unread, or take to send one command's data.
 pub(crate) const STALL_TIME_MAX: Duration = Duration::from_secs(30);
 /// The granularity of the Keep Alive timer (KAS), which is added to a host's KATO.
 pub(crate) const KEEP_ALIVE_GRACE: Duration = Duration::from_secs(1);
@@ -67,10 +70,12 @@ pub(crate) const CONNECTION_BYTES_MAX: usize = 4 << 20;
 /// its queue's depth without reading their completions can get here.
 pub(crate) const UNSENT_BYTES_MAX: usize = 4 * CONNECTION_BYTES_MAX;
 /// When a worker holds this much, each connection gets one command's worth in each direction.
-pub(crate) const WORKER_BYTES_MAX: usize = 512 << 20;
+pub(crate) const WORKER_BYTES_MAX: usize = 1 << 30;
+/// A host that holds more than this on a worker is cut back so at half of that.
+pub(crate) const HOST_BYTES_FAIR: usize = 64 << 20;
 /// The most that a worker keeps in unused buffers while it is busy.
 pub(crate) const SPARE_BYTES_MAX: usize = 64 << 20;
 /// The work, in fuel, after which a connection's chains wait for the other connections.
 pub(crate) const TURN_FUEL: u64 = 1 << 16;
-/// The most threads of one worker that make blocking disk calls.
-pub(crate) const DISK_THREADS_MAX: usize = 64;
+/// The most threads that one worker has making blocking calls to one disk.
+pub(crate) const DISK_THREADS_MAX: usize = 32;

@@ -166,7 +166,7 @@ impl Link {
         let (answer, outcome);
         (self.authenticator, (answer, outcome)) = handled.await.map_err(io::Error::other)?;
         self.answer(pending, answer);
-        if outcome == Some(false) { Err(End::Dismissed) } else { Ok(outcome.is_some()) }
+        if matches!(outcome, Some(Err(_))) { Err(End::Dismissed) } else { Ok(outcome.is_some()) }
     }
 
     /// Ends the handshake's limits.

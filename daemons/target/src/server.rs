@@ -18,8 +18,9 @@ use tokio::task::JoinHandle;
 use crate::catalog::{self, Catalog, Listener};
 use crate::functions::Functions;
 use crate::limits::{
-    ADDRESS_HANDSHAKES_MAX, CONNECTIONS_MAX, DRAIN_TIME_MAX, EXTENTS_MAX, HOST_CONNECTIONS_MAX,
-    IDLE_TIME, IN_CAPSULE_BYTES_DEFAULT, WORKERS_DEFAULT_MAX,
+    ADDRESS_DISCOVERY_CONNECTIONS_MAX, ADDRESS_HANDSHAKES_MAX, CONNECTIONS_MAX,
+    DISCOVERY_CONNECTIONS_MAX, DRAIN_TIME_MAX, EXTENTS_MAX, HOST_CONNECTIONS_MAX, IDLE_TIME,
+    IN_CAPSULE_BYTES_DEFAULT, WORKERS_DEFAULT_MAX,
 };
 use crate::quota::Quota;
 use crate::subsystem::{Settings, Subsystem};
@@ -59,6 +60,8 @@ pub(crate) struct Shared {
     pub(crate) connections: Quota<()>,
     pub(crate) handshakes: Quota<IpAddr>,
     pub(crate) host_connections: Quota<Nqn>,
+    pub(crate) discoveries: Quota<()>,
+    pub(crate) address_discoveries: Quota<IpAddr>,
     pub(crate) extents: Arc<Semaphore>,
     /// Asks for freed memory to be given back to the system soon.
     pub(crate) tidy: Notify,
@@ -169,6 +172,8 @@ impl Target {
             connections: Quota::new(room.min(CONNECTIONS_MAX as u64) as usize),
             handshakes: Quota::new(ADDRESS_HANDSHAKES_MAX),
             host_connections: Quota::new(HOST_CONNECTIONS_MAX),
+            discoveries: Quota::new(DISCOVERY_CONNECTIONS_MAX.min(room as usize / 4)),
+            address_discoveries: Quota::new(ADDRESS_DISCOVERY_CONNECTIONS_MAX),
             extents: Arc::new(Semaphore::new(EXTENTS_MAX)),
             tidy: Notify::new(),
         });
@@ -306,10 +311,13 @@ fn bind_all(
             match current.listeners.iter().find(|listener| listener.config.address == address) {
                 Some(listener) => listener.bound,
                 None => {
+                    let ours = current.listeners.iter().any(|it| it.bound.port() == address.port());
+                    let advice =
+                        if ours { "; to change a listener on the same port, restart" } else { "" };
                     let failed = |why| {
                         config.error(
                             &format!("listener[{index}].address"),
-                            format!("cannot listen on {address}: {why}"),
+                            format!("cannot listen on {address}: {why}{advice}"),
                         )
                     };
                     // `[::]` takes IPv4 too, unless another listener wants that port.

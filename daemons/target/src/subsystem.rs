@@ -1,7 +1,6 @@
 //! A subsystem: its namespaces, who may use them, and its live controllers.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
 use downstack_control::target::{self as config, CONTROLLER_ID_MAX};
@@ -19,8 +18,6 @@ pub(crate) struct Subsystem {
     pub(crate) nqn: Nqn,
     settings: Mutex<Arc<Settings>>,
     controllers: Mutex<Controllers>,
-    /// How many closed connections still have writes on a disk. No write starts until none has.
-    pub(crate) dying_writers: AtomicUsize,
 }
 
 /// What one version of the configuration says about a subsystem.
@@ -88,7 +85,6 @@ impl Subsystem {
             nqn: settings.config.nqn.clone(),
             settings: Mutex::new(Arc::new(settings)),
             controllers: Mutex::new(Controllers { live: BTreeMap::new(), last_id }),
-            dying_writers: AtomicUsize::new(0),
         })
     }
 

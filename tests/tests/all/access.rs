@@ -125,3 +125,27 @@ fn permissions_change_live_and_revoking_disconnects_only_that_host() {
         "taking off the last host let everyone in"
     );
 }
+
+#[test]
+fn a_write_that_was_waiting_for_its_data_is_refused_once_the_host_may_not_write() {
+    let mut served = Served::start(&with_hosts("{ nqn = 'nqn.test:host' }"));
+    let (_admin, mut io) = served.raw();
+    io.submit(Command::write(1, 0, 64), &[1; 32_768], 0);
+    io.flush();
+    assert_eq!(io.stream.peek(&mut [0; 24]).unwrap(), 24);
+    served.reload(&with_hosts("{ nqn = 'nqn.test:host', write = false }")).unwrap();
+    assert_eq!(io.wait().unwrap().completion.status(), Status::WRITE_PROTECTED);
+    assert_eq!(served.connect().read(0, 1).unwrap(), [0]);
+}
+
+#[test]
+fn discovery_connections_are_limited_and_count_against_no_host() {
+    let served = Served::start(&with_hosts("{ nqn = 'nqn.test:host' }"));
+    let discovery = downstack_nvme::Nqn::discovery();
+    let _held: Vec<_> =
+        (0..64).map(|_| RawHost::admin(served.address(), discovery.as_str())).collect();
+    let one_more = RawHost::open(served.address())
+        .connect(discovery.as_str(), Connect { queue_size: 31, ..Connect::default() });
+    assert_eq!(one_more.status(), Status::CONNECT_CONTROLLER_BUSY);
+    served.raw().1.ok(Command::read(1, 0, 1), &[], 512);
+}

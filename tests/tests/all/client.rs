@@ -159,8 +159,10 @@ fn a_write_is_never_sent_twice_and_an_unflushed_one_is_reported() {
     proxy.allow(100);
     assert!(matches!(disk.write(0, &[2; 512]), Err(Error::Disconnected(_))));
     proxy.allow(i64::MAX);
-    assert!(matches!(disk.flush(), Err(Error::WritesInDoubt)));
-    disk.flush().unwrap();
+    for writer in [disk.clone(), disk.clone()] {
+        assert!(matches!(writer.flush(), Err(Error::WritesInDoubt)));
+        writer.flush().unwrap();
+    }
     assert_eq!(disk.read(0, 1).unwrap(), [1]);
 }
 
@@ -184,7 +186,7 @@ fn a_silent_target_times_out_and_can_come_back() {
 fn another_disk_at_the_same_url_is_not_mistaken_for_the_old() {
     let mut served = Served::memory("1MiB");
     let disk = served.connect();
-    served.reload("").unwrap();
+    served.reload("subsystem = []").unwrap();
     served
         .reload(&format!("subsystem = [{{ nqn = '{NQN}', namespace = [{{ memory = '1MiB' }}] }}]"))
         .unwrap();

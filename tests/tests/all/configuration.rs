@@ -111,6 +111,13 @@ fn a_reload_that_fails_changes_nothing() {
             "cannot listen on",
         ),
         (format!("driver = 'epoll'\n{}", with(first)), "driver: changing this needs a restart"),
+        (with("{ nsid = 2, file = 'a' }"), "it is served under another NQN or NSID"),
+        (
+            with(
+                "{ nsid = 1, file = 'a', size = '2MiB' }, { nsid = 2, file = 'new', size = '8191PiB' }",
+            ),
+            "new: ",
+        ),
         (with("{ file = 'new', size = '1MiB' }"), "this NSID is another disk now"),
         (with("{ file = 'a', block_size = 4096 }"), "its block size cannot change"),
         (

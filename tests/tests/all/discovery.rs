@@ -38,7 +38,7 @@ fn read(raw: &mut RawHost) -> (u64, Vec<(String, SocketAddr)>) {
 
 #[test]
 fn the_log_is_paged_and_a_change_raises_an_event_and_the_generation() {
-    let mut served = Served::start("");
+    let mut served = Served::start("subsystem = []");
     let mut raw = discover(served.address());
     raw.ok(Command::set_feature(feature::EVENT_CONFIGURATION, 1 << 31), &[], 0);
     let (mut generation, entries) = read(&mut raw);

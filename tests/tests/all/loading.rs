@@ -147,3 +147,19 @@ fn a_damaged_or_newer_superblock_never_brings_an_old_store_back() {
     assert!(matches!(Store::open(disk.clone()), Err(Error::Version(2))));
     assert!(matches!(load(&disk, &numbered(1, 3), 512), Err(Error::Version(2))));
 }
+
+#[test]
+fn a_forced_load_over_a_damaged_store_reaches_its_readers() {
+    let served = Served::memory("8MiB");
+    let disk = served.connect();
+    load(&disk, &numbered(100_000, 1), 512).unwrap();
+    let reader = Store::open(disk.clone()).unwrap();
+    let mut superblock = disk.read(4096, 512).unwrap();
+    superblock[200] ^= 1;
+    disk.write(4096, &superblock).unwrap();
+    let rows = table(&Rows::from([(b"key90000".into(), b"new".into())]), 512).unwrap();
+    let load = |overwrite| disk.block_on(rows.load(disk.as_async(), overwrite, |_| ()));
+    assert!(matches!(load(Overwrite::StoreOnly), Err(Error::Damaged(_))));
+    load(Overwrite::Anything).unwrap();
+    assert_eq!(reader.get(b"key90000").unwrap().unwrap(), b"new");
+}

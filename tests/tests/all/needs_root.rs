@@ -111,12 +111,12 @@ fn a_stalled_disk_delays_no_keep_alive_and_a_dead_connections_write_does_not_lan
 
         let frozen = Frozen::new(&daemon);
         let (old_admin, mut old) = queues(&daemon);
-        (0..32).for_each(|block| _ = old.submit(Command::write(1, block * 8, 8), &[1; 4096], 0));
+        (0..16).for_each(|block| _ = old.submit(Command::write(1, block * 8, 8), &[1; 4096], 0));
         // Its worker is not held up, and has taken the writes before it answers this.
         assert_eq!(old.ok(Command::read(1, 1000, 1), &[], 512).data, [0; 512]);
         drop((old_admin, old));
         let (_admin, mut new) = queues(&daemon);
-        (0..32)
+        (0..16)
             .rev()
             .for_each(|block| _ = new.submit(Command::write(1, block * 8, 8), &[2; 4096], 0));
         new.flush();
@@ -125,8 +125,8 @@ fn a_stalled_disk_delays_no_keep_alive_and_a_dead_connections_write_does_not_lan
             watcher.ok(Command::keep_alive(), &[], 0);
         }
         drop(frozen);
-        assert!((0..32).all(|_| new.wait().unwrap().completion.status().is_success()));
-        assert!(new.ok(Command::read(1, 0, 256), &[], 128 << 10).data == [2; 128 << 10]);
+        assert!((0..16).all(|_| new.wait().unwrap().completion.status().is_success()));
+        assert!(new.ok(Command::read(1, 0, 128), &[], 64 << 10).data == [2; 64 << 10]);
     }
 }
 

@@ -234,3 +234,46 @@ fn a_connection_that_never_connects_is_closed() {
     let served = Served::memory("1MiB");
     assert!(RawHost::open(served.address()).wait().is_none());
 }
+
+#[test]
+fn a_host_that_never_sends_its_data_or_never_reads_slows_nobody_and_is_closed() {
+    let served = Served::memory("4MiB");
+    let stallers = [(); 3].map(|()| RawHost::admin(served.address(), NQN));
+    // Together they are asked for 1.5 GiB, which is over half the limit of each of the two workers.
+    let queues = stallers.iter().flat_map(|admin| (1..=128).map(|id| admin.io_queue(NQN, id)));
+    let mut stalled: Vec<_> = queues.map(|it| it.stream).collect();
+    let write = capsule(Encoder::default(), Command::write(1, 0, 2048), &[], 1 << 20);
+    for stream in &mut stalled {
+        stream.write_all(&write.repeat(4)).unwrap();
+        assert_eq!(next_pdu(stream)[0], 9);
+    }
+    let deaf_admin = RawHost::admin(served.address(), NQN);
+    let mut deaf = deaf_admin.io_queue(NQN, 1);
+    (0..200).for_each(|_| _ = deaf.submit(Command::read(1, 0, 2048), &[], 1 << 20));
+    deaf.flush();
+
+    let mut admin = RawHost::open(served.address());
+    admin.host = "nqn.test:other".into();
+    admin.connect(NQN, Connect { queue_size: 31, ..Connect::default() });
+    admin.configure(property::ENABLE);
+    let mut io = admin.io_queue(NQN, 1);
+    (0..32).for_each(|index| _ = io.submit(Command::write(1, index * 64, 64), &[1; 32_768], 0));
+    io.flush();
+    assert!(
+        (0..32).all(|_| next_pdu(&mut io.stream)[0] == 9),
+        "it was not asked for all its data at once"
+    );
+
+    for mut stream in stalled {
+        assert!(stream.read_to_end(&mut Vec::new()).unwrap() <= 3 * 24);
+    }
+    // Its queue ID is free once the target has given it up.
+    downstack_tests::eventually("the host that never reads was closed", || {
+        let mut again = RawHost::open(served.address());
+        again.controller_id = deaf_admin.controller_id;
+        again
+            .connect(NQN, Connect { queue_id: 1, queue_size: 7, ..Connect::default() })
+            .status()
+            .is_success()
+    });
+}

@@ -25,6 +25,9 @@ pub(super) struct Source {
     /// The first row is data
     #[arg(long, help_heading = HEADING)]
     no_header: bool,
+    /// Quotes enclose fields, even in TSV and across lines
+    #[arg(long, conflicts_with = "no_quotes", help_heading = HEADING)]
+    quotes: bool,
     /// Quotes are part of the data
     #[arg(long, help_heading = HEADING)]
     no_quotes: bool,
@@ -83,7 +86,7 @@ impl Source {
         let mut format = Format::default();
         format.delimiter = self.delimiter;
         format.header = (self.header || self.no_header).then_some(self.header);
-        format.quotes = !self.no_quotes;
+        format.quotes = (self.quotes || self.no_quotes).then_some(self.quotes);
         format.trim = (self.trim || self.no_trim).then_some(self.trim);
         format.skip_lines = self.skip_lines;
         format.key_column = self.key_column.as_ref().map(column);
@@ -116,13 +119,11 @@ impl Source {
         };
         let reading = Progress::new("reading", Unit::Bytes, len);
         let mut reader = Reader::new(reading.bar.wrap_read(source), &self.format())?;
-        reading.bar.suspend(|| {
-            reader.notes().iter().for_each(|text| note(format_args!("{}: {text}", self.name())))
-        });
         while let Some(row) = reader.next_row()? {
             builder.insert_numbered(row.line, row.key, row.value).map_err(with_flag)?;
         }
         drop(reading);
+        reader.notes().iter().for_each(|text| note(format_args!("{}: {text}", self.name())));
         let _sorting = Progress::new("sorting", Unit::Nothing, None);
         builder.finish().map_err(with_flag)
     }

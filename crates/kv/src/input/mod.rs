@@ -40,16 +40,17 @@ pub enum Column {
 }
 
 /// What is known about a file. Whatever is `None` is worked out from its first MiB.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Format {
     /// The byte between columns. A tab, a comma, a semicolon and a bar are recognised.
     pub delimiter: Option<u8>,
     /// Whether the first row names the columns.
     pub header: Option<bool>,
-    /// Whether a field that starts with `"` is quoted. True by default.
-    pub quotes: bool,
-    /// Whether spaces around fields are dropped. If not said they are kept, unless every row has
+    /// Whether a field that starts with `"` is quoted. If not said it is, unless in TSV the
+    /// quotes enclose what looks like other rows, which is an error.
+    pub quotes: Option<bool>,
+    /// Whether spaces around fields are dropped. If not said they are kept, unless most rows have
     /// some, which is an error.
     pub trim: Option<bool>,
     /// Lines to pass over at the start, such as a title.
@@ -58,20 +59,6 @@ pub struct Format {
     pub key_column: Option<Column>,
     /// The value's column.
     pub value_column: Option<Column>,
-}
-
-impl Default for Format {
-    fn default() -> Self {
-        Self {
-            delimiter: None,
-            header: None,
-            quotes: true,
-            trim: None,
-            skip_lines: 0,
-            key_column: None,
-            value_column: None,
-        }
-    }
 }
 
 /// What is wrong with a file, and where. It names the flag of `downstack kv load` that settles it,
@@ -105,7 +92,7 @@ enum Problem {
     #[error("the columns could be separated by {0:?} or by {1:?}; say which with --delimiter")]
     TwoDelimiters(char, char),
     #[error(
-        "every row has spaces beside its delimiter; drop them with --trim, or keep them with --no-trim"
+        "many rows have spaces beside the delimiter; drop them with --trim, or keep them with --no-trim"
     )]
     Padded,
     #[error(
@@ -118,6 +105,18 @@ enum Problem {
     ManyColumns(usize),
     #[error("there is no column {0}")]
     NoColumn(String),
+    #[error("line {0} looks like the header; pass over what is above it with --skip-lines {skip}, or load every line with --no-header", skip = .0 - 1)]
+    HeaderBelow(u64),
+    #[error(
+        "this could be a title or a comment; pass over it with --skip-lines, or load it with --no-header"
+    )]
+    MaybeTitle,
+    #[error("this row starts with a byte-order mark, as if two files were joined; remove the mark")]
+    SecondMark,
+    #[error(
+        "a quoted field runs over what look like other rows; say whether quotes enclose fields with --quotes or --no-quotes"
+    )]
+    QuotedRows,
     #[error(
         "this row has {found} column(s) and needs {needed}; is it cut short, or is --delimiter needed?"
     )]
@@ -159,6 +158,9 @@ pub struct Reader<'a> {
     header: Option<Record>,
     columns: Columns,
     notes: Vec<String>,
+    /// Much TSV has no quoting, so a quote there may be only data.
+    doubts_quotes: bool,
+    noted_quotes: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -175,8 +177,11 @@ impl<'a> Reader<'a> {
         if format.delimiter.is_none() {
             check_is_text(&start).map_err(at_start)?;
         }
-        let is_whole = start.len() < SAMPLE_BYTES;
-        let newline = if start.contains(&b'\r') && !start.contains(&b'\n') { b'\r' } else { b'\n' };
+        let (newline, mut is_whole) = (detect::newline(&start), start.len() < SAMPLE_BYTES);
+        if !(Sample { bytes: &start, is_whole, first_line: 1 }).is_enough(newline) {
+            let more = text.by_ref().take(RECORD_BYTES_MAX as u64).read_to_end(&mut start);
+            is_whole = more.map_err(|it| at_start(Problem::Io(it)))? < RECORD_BYTES_MAX;
+        }
 
         let mut format = format.clone();
         // Excel's way of naming the delimiter.
@@ -187,7 +192,7 @@ impl<'a> Reader<'a> {
         let skipped =
             start.split_inclusive(|&byte| byte == newline).take(format.skip_lines as usize);
         let skipped_bytes: usize = skipped.map(<[u8]>::len).sum();
-        if skipped_bytes == SAMPLE_BYTES {
+        if skipped_bytes >= SAMPLE_BYTES {
             return Err(at_start(Problem::Io(io::Error::other(
                 "--skip-lines can pass over at most 1 MiB",
             ))));
@@ -208,11 +213,13 @@ impl<'a> Reader<'a> {
                 header.line
             ));
         }
-        if let Some(row) = rows.iter().find(|row| row.has_quotes && dialect.delimiter == b'\t') {
-            notes.push(format!(
-                "quotes around fields, as on line {}, are removed (--no-quotes keeps them)",
-                row.line
-            ));
+        let has_no_digits = |row: &&Record| !row.fields().any(detect::has_digit);
+        if let Some(row) = rows
+            .first()
+            .filter(has_no_digits)
+            .filter(|_| format.header.is_none() && header.is_none())
+        {
+            notes.push(format!("line {} is loaded as a row (--header passes over it)", row.line));
         }
         if str::from_utf8(&start).is_err_and(|error| error.error_len().is_some()) {
             notes.push("the file is not UTF-8; its bytes are loaded as they are".into());
@@ -225,10 +232,11 @@ impl<'a> Reader<'a> {
         if header.is_some() {
             records.next(&mut record)?;
         }
-        Ok(Self { records, record, header, columns, notes })
+        let doubts_quotes = dialect.delimiter == b'\t' && format.quotes.is_none();
+        Ok(Self { records, record, header, columns, notes, doubts_quotes, noted_quotes: false })
     }
 
-    /// What was decided that the user may want to know.
+    /// What has been decided so far that the user may want to know.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }
@@ -240,8 +248,18 @@ impl<'a> Reader<'a> {
         }
         let (record, Columns { key, value, count, .. }) = (&self.record, self.columns);
         let row = Row { line: record.line, key: record.field(key), value: record.field(value) };
-        let needed = key.max(value) + 1;
+        let (needed, in_doubt) = (key.max(value) + 1, self.doubts_quotes && record.has_quotes);
+        if in_doubt && !std::mem::replace(&mut self.noted_quotes, true) {
+            self.notes.push(format!(
+                "quotes around fields, as on line {}, are removed (--no-quotes keeps them)",
+                row.line
+            ));
+        }
+        let holds_rows =
+            |field: &[u8]| field.contains(&b'\t') && field.iter().any(|it| b"\r\n".contains(it));
         let problem = match &self.header {
+            _ if in_doubt && record.fields().any(holds_rows) => Problem::QuotedRows,
+            _ if record.field(0).starts_with("\u{feff}".as_bytes()) => Problem::SecondMark,
             _ if record.len() < needed => Problem::TooFew { found: record.len(), needed },
             _ if record.filled_len() > count => {
                 Problem::TooMany { found: record.filled_len(), expected: count }

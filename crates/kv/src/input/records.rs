@@ -15,7 +15,7 @@ pub(super) const COLUMNS_MAX: usize = 16_384;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Dialect {
     pub(super) delimiter: u8,
-    /// A line feed, or a carriage return in a file that has no line feeds.
+    /// A line feed, or a carriage return where the first line ends in one alone.
     pub(super) newline: u8,
     pub(super) quotes: bool,
     /// Whether spaces around a field, and outside its quotes, are dropped.
@@ -43,6 +43,10 @@ impl Record {
             .map_or(0, |last| last + 1)
     }
 
+    pub(super) fn fields(&self) -> impl Iterator<Item = &[u8]> + Clone {
+        (0..self.filled_len()).map(|index| self.field(index))
+    }
+
     /// Empty if there is no such field.
     pub(super) fn field(&self, index: usize) -> &[u8] {
         let Some(&end) = self.ends.get(index) else { return &[] };
@@ -62,10 +66,10 @@ impl Record {
         if self.ends.len() > COLUMNS_MAX { Err(Problem::TooLong) } else { Ok(()) }
     }
 
-    /// Ends the last field, without the carriage return of a CRLF.
+    /// Ends the last field, without the carriage returns before a line feed.
     fn end(&mut self, quoted_to: Option<usize>, trim: bool) -> Result<(), Problem> {
         let start = quoted_to.unwrap_or(self.ends.last().copied().unwrap_or(0));
-        if self.bytes.len() > start && self.bytes.last() == Some(&b'\r') {
+        while self.bytes.len() > start && self.bytes.last() == Some(&b'\r') {
             self.bytes.pop();
         }
         self.end_field(quoted_to, trim)
@@ -120,6 +124,8 @@ impl<R: BufRead> Records<R> {
                 self.line += u64::from(byte == newline);
                 let quoted_to = match (state, byte) {
                     (State::FieldStart, b' ') if trim => continue,
+                    // The rest of a CRLF, in a file of carriage returns.
+                    (State::FieldStart, b'\n') if newline == b'\r' && record.len() == 0 => continue,
                     (State::FieldStart, b'"') if quotes => {
                         (state, record.has_quotes) = (State::Quoted, true);
                         continue;

@@ -1,7 +1,7 @@
 //! Identify. Whatever is advertised here works.
 
 use downstack_chain::wire;
-use downstack_control::target::NSID_MAX;
+use downstack_control::target::NAMESPACES_MAX;
 use downstack_nvme::identify::{self, IDENTIFY_BYTES, cns};
 use downstack_nvme::{Command, Status};
 use zerocopy::{FromZeros, IntoBytes};
@@ -50,7 +50,7 @@ impl Association {
             // Linux asks whatever the version, and a refusal would be the first logged error.
             (cns::COMMAND_SET_CONTROLLER, _) if command.dwords()[1] >> 24 == 0 => Vec::new(),
             // An NSID that is valid and not in use has a structure of zeros.
-            (cns::NAMESPACE, None) if (1..=NSID_MAX).contains(&nsid) => Vec::new(),
+            (cns::NAMESPACE, None) if (1..=self.highest_nsid()).contains(&nsid) => Vec::new(),
             (cns::DESCRIPTORS, Some(it)) => {
                 identify::descriptor_list(it.uuid.into_bytes(), it.nguid.into_bytes())
             }
@@ -64,6 +64,11 @@ impl Association {
             _ => return Answer::Error(Status::INVALID_FIELD),
         };
         Answer::sized(bytes, IDENTIFY_BYTES as u64, room)
+    }
+
+    /// NN.
+    fn highest_nsid(&self) -> u32 {
+        self.controller.view().namespaces.last().map_or(0, |it| it.nsid).max(NAMESPACES_MAX)
     }
 
     fn controller_data(&self) -> identify::Controller {
@@ -91,7 +96,7 @@ impl Association {
         data.lpa |= STORAGE_LOGS;
         data.elpe = ERROR_LOG_ENTRIES as u8 - 1;
         (data.sqes, data.cqes) = (0x66, 0x44);
-        (data.nn, data.mnan) = (NSID_MAX.into(), NSID_MAX.into());
+        (data.nn, data.mnan) = (self.highest_nsid().into(), NAMESPACES_MAX.into());
         (data.anagrpmax, data.nanagrpid) = (ANA_GROUP.into(), 1.into());
         data.oncs = OPTIONAL_COMMANDS.into();
         data.vwc = WRITE_CACHE;

@@ -54,7 +54,8 @@ impl Association {
             (false, CHANGED_NAMESPACES) => {
                 let nsids: Vec<u8> =
                     self.events.changed_namespaces().flat_map(u32::to_le_bytes).collect();
-                page(4096, &[(0, &nsids)])
+                // A list that does not fit is one NSID of all ones.
+                page(4096, &[(0, if nsids.len() <= 4096 { &nsids } else { &[0xff; 4] })])
             }
             (false, EFFECTS) => self.effects_log(),
             (false, ACCESS_STATES) => self.access_log(),

@@ -1,6 +1,6 @@
 //! Threads for disk calls that block. They start on demand and end when idle.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -9,61 +9,86 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{Bell, DiskOp, Event, Token};
 use crate::limits::{DISK_THREADS_MAX, IDLE_TIME};
-use crate::storage::{Backing, Disk};
+use crate::storage::{Backing, Disk, DiskKey};
 
 const STACK_BYTES: usize = 256 << 10;
 
-pub(super) struct DiskThreads(Arc<Shared>);
+/// Each disk has threads of its own, so one that hangs holds up no other.
+pub(super) struct DiskThreads {
+    lanes: HashMap<DiskKey, Arc<Lane>>,
+    finished: Arc<Finished>,
+}
 
-struct Shared {
+struct Finished {
+    events: Mutex<VecDeque<Event>>,
+    bell: Bell,
+}
+
+#[derive(Default)]
+struct Lane {
     state: Mutex<State>,
     work: Condvar,
-    bell: Bell,
 }
 
 #[derive(Default)]
 struct State {
     waiting: VecDeque<(Token, Arc<Disk>, DiskOp)>,
-    finished: VecDeque<Event>,
     threads: usize,
     idle: usize,
 }
 
 impl DiskThreads {
     pub(super) fn new(bell: Bell) -> Self {
-        Self(Arc::new(Shared { state: Mutex::default(), work: Condvar::new(), bell }))
+        Self {
+            lanes: HashMap::new(),
+            finished: Arc::new(Finished { events: Mutex::default(), bell }),
+        }
     }
 
-    pub(super) fn start(&self, token: Token, disk: Arc<Disk>, op: DiskOp) {
-        let mut state = self.0.state.lock();
+    pub(super) fn start(&mut self, token: Token, disk: Arc<Disk>, op: DiskOp) {
+        if !self.lanes.contains_key(&disk.key()) {
+            self.lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
+        }
+        let lane = self.lanes.entry(disk.key()).or_default();
+        let mut state = lane.state.lock();
         if state.waiting.len() >= state.idle && state.threads < DISK_THREADS_MAX {
-            let shared = Arc::clone(&self.0);
+            let (lane, finished) = (Arc::clone(lane), Arc::clone(&self.finished));
             let builder = std::thread::Builder::new().name("disk".into()).stack_size(STACK_BYTES);
-            match builder.spawn(move || shared.serve()) {
+            match builder.spawn(move || lane.serve(&finished)) {
                 Ok(_) => state.threads += 1,
                 Err(_) if state.threads > 0 => {}
-                Err(error) => return self.0.finish(&mut state, Event::Disk(token, op, Err(error))),
+                Err(error) => return self.finished.push(Event::Disk(token, op, Err(error))),
             }
         }
         state.waiting.push_back((token, disk, op));
-        self.0.work.notify_one();
+        lane.work.notify_one();
     }
 
     /// Call it whenever the bell has rung.
     pub(super) fn collect(&self, events: &mut VecDeque<Event>) {
-        self.0.bell.silence();
-        events.append(&mut self.0.state.lock().finished);
+        self.finished.bell.silence();
+        events.append(&mut self.finished.events.lock());
         events.push_back(Event::Woken);
     }
 }
 
-impl Shared {
-    fn serve(&self) {
+impl Finished {
+    fn push(&self, event: Event) {
+        let mut events = self.events.lock();
+        events.push_back(event);
+        if events.len() == 1 {
+            self.bell.ring();
+        }
+    }
+}
+
+impl Lane {
+    fn serve(&self, finished: &Finished) {
         let mut state = self.state.lock();
         loop {
             while let Some((token, disk, mut op)) = state.waiting.pop_front() {
                 let result = MutexGuard::unlocked(&mut state, || perform(disk, &mut op));
-                self.finish(&mut state, Event::Disk(token, op, result));
+                finished.push(Event::Disk(token, op, result));
             }
             state.idle += 1;
             let timed_out = self.work.wait_for(&mut state, IDLE_TIME).timed_out();
@@ -72,13 +97,6 @@ impl Shared {
                 state.threads -= 1;
                 return;
             }
-        }
-    }
-
-    fn finish(&self, state: &mut State, event: Event) {
-        state.finished.push_back(event);
-        if state.finished.len() == 1 {
-            self.bell.ring();
         }
     }
 }

@@ -73,7 +73,7 @@ impl Target {
     }
 
     fn barrier(&self) -> Arc<Barrier> {
-        let barrier = Barrier::new(&self.subsystem, WORKERS);
+        let barrier = Barrier::new(WORKERS);
         (0..WORKERS)
             .for_each(|worker| self.post(worker, Message::Barrier(Arc::downgrade(&barrier))));
         barrier

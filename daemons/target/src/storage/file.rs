@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use downstack_control::{Size, target as config};
 use memmap2::MmapMut;
-use rustix::fs::{AtFlags, FallocateFlags, OFlags, StatxFlags};
+use rustix::fs::{Access, AtFlags, FallocateFlags, OFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::ioctl;
 use uuid::Uuid;
@@ -48,6 +48,8 @@ pub(crate) struct Plan {
     pub(crate) bytes: u64,
     /// `None` if the file is still to be made or is empty.
     pub(crate) identity: Option<Uuid>,
+    /// The size that it has.
+    present: u64,
     block_bytes: u32,
     read_only: bool,
 }
@@ -99,8 +101,31 @@ impl Plan {
             }
             _ => {}
         }
+        if !namespace.read_only {
+            let written = if key.is_some() { path } else { folder_of(path) };
+            rustix::fs::accessat(rustix::fs::CWD, written, Access::WRITE_OK, AtFlags::EACCESS)?;
+        }
         let (bytes, read_only) = (wanted / block * block, namespace.read_only);
-        Ok(Self { path: path.into(), key, bytes, identity, block_bytes: block as u32, read_only })
+        Ok(Self {
+            path: path.into(),
+            key,
+            bytes,
+            identity,
+            present,
+            block_bytes: block as u32,
+            read_only,
+        })
+    }
+
+    /// Leaves the file as it was found. Nothing has been written to what is cut off or removed.
+    pub(crate) fn undo(&self, opened: &FileDisk) -> io::Result<()> {
+        match self.key {
+            None => fs::remove_file(&self.path),
+            Some(FileKey::File { .. }) if self.bytes > self.present => {
+                opened.file.set_len(self.present)
+            }
+            Some(_) => Ok(()),
+        }
     }
 
     /// Opens and locks the file, creating it if need be. [`FileDisk::grow`] gives it its size.

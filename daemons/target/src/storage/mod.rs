@@ -7,7 +7,7 @@ mod memory;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use downstack_chain::FileMap;
 use uuid::Uuid;
@@ -56,9 +56,15 @@ pub(crate) struct Disk {
     pub(crate) identity: Uuid,
     /// One set for each worker.
     counters: Box<[Counters]>,
+    /// How many writes of closed connections are still on it. No other starts until none is.
+    pub(crate) abandoned_writes: AtomicUsize,
     sync_failed: AtomicBool,
     syncing: AtomicBool,
 }
+
+/// Names a disk while something else keeps it alive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct DiskKey(usize);
 
 /// What one worker has done on one disk.
 #[derive(Debug, Default)]
@@ -85,7 +91,19 @@ impl Counter {
 impl Disk {
     pub(crate) fn new(backing: Backing, identity: Uuid, workers: usize) -> Self {
         let counters = (0..workers).map(|_| Counters::default()).collect();
-        Self { backing, identity, counters, sync_failed: false.into(), syncing: false.into() }
+        Self {
+            backing,
+            identity,
+            counters,
+            abandoned_writes: 0.into(),
+            sync_failed: false.into(),
+            syncing: false.into(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn key(&self) -> DiskKey {
+        DiskKey(std::ptr::from_ref(self).addr())
     }
 
     pub(crate) fn file(&self) -> Option<&FileDisk> {
@@ -148,5 +166,19 @@ impl Disk {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
         self.end_sync(file.file().sync_data())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_sync_is_never_forgotten() {
+        let disk = Disk::new(Backing::File(FileDisk::simulated(false)), Uuid::nil(), 1);
+        assert!(disk.try_begin_sync() && !disk.try_begin_sync());
+        assert!(disk.end_sync(Ok(())).is_ok() && !disk.has_failed_a_sync());
+        assert!(disk.end_sync(Err(io::ErrorKind::Other.into())).is_err());
+        assert!(disk.end_sync(Ok(())).is_err() && disk.has_failed_a_sync());
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::rc::Rc;
 
 use downstack_chain::wire;
 use downstack_nvme::command::{ALL_NAMESPACES, nvm};
@@ -123,8 +124,10 @@ impl Connection {
         cx: &mut Context<D>,
     ) {
         let buffer = task.buffer.take().expect("data was asked for");
-        if !intact {
-            self.finish(task, Status::TRANSIENT_TRANSPORT_ERROR);
+        let checked =
+            if intact { self.recheck(&task) } else { Err(Status::TRANSIENT_TRANSPORT_ERROR) };
+        if let Err(status) = checked {
+            self.finish(task, status);
         } else if task.command.opcode() != nvm::WRITE {
             self.execute(task, &buffer, cx);
         } else if self.write_to_memory(&task, &buffer, cx) {
@@ -167,7 +170,7 @@ impl Connection {
     fn write_to_memory<D>(&mut self, task: &Task, data: &[u8], cx: &Context<D>) -> bool {
         let disk = &task.namespace().disk;
         let Backing::Memory(memory) = &disk.backing else { return false };
-        let may_go = self.may_go(Wait::Order, cx);
+        let may_go = self.may_write(disk);
         if may_go {
             memory.write(offset_of(task), data);
             count_write(disk, data.len(), cx);
@@ -177,20 +180,37 @@ impl Connection {
 
     #[inline]
     fn write<D: Driver>(&mut self, op: DiskOp, mut task: Task, cx: &mut Context<D>) {
-        self.writes += 1;
         (task.write, task.number) = (Some(op), Some(cx.order.begin()));
-        if self.may_go(Wait::Order, cx) {
-            self.write_now(task, cx)
-        } else {
-            self.wait(task, Wait::Order)
-        }
+        self.write_now(task, cx);
     }
 
+    /// Starts a write, unless it must wait or may no longer be done.
     #[inline]
     pub(super) fn write_now<D: Driver>(&mut self, mut task: Task, cx: &mut Context<D>) {
+        if let Err(status) = self.recheck(&task) {
+            self.release(&mut task, cx);
+            return self.finish(task, status);
+        }
+        if !self.may_write(&task.namespace().disk) {
+            return self.wait(task, Wait::Order);
+        }
         let op = task.write.take().expect("the task is a write");
         self.start(&task, 0, op, cx);
         self.put(task);
+    }
+
+    /// Checks a command that has waited against the permissions and namespaces of now.
+    #[inline]
+    fn recheck(&self, task: &Task) -> Result<(), Status> {
+        if Rc::ptr_eq(&task.view, &self.view) {
+            return Ok(());
+        }
+        let now = &self.view.namespaces[check(&task.command, task.len, &self.view)?];
+        if now.disk.key() == task.namespace().disk.key() {
+            Ok(())
+        } else {
+            Err(Status::INVALID_NAMESPACE)
+        }
     }
 
     /// Syncs the task's disk. That covers every write that has completed, on any queue.

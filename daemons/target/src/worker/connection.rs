@@ -1,24 +1,26 @@
-//! One I/O queue: its bytes in and out, the commands that it has pending, and its end.
+//! One I/O queue: its bytes in and out, and the commands that it has pending.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
-use std::net::Shutdown;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use downstack_nvme::auth::Failure;
 use downstack_nvme::controller::{Event as QueueEvent, Pending, Queue, Transfer};
-use downstack_nvme::{Command, Status};
+use downstack_nvme::{Command, Nqn, Status};
 
 use super::Context;
-use super::order::{Barrier, SubsystemKey, WriteNumber};
+use super::closing::Phase;
+use super::order::{Barrier, WriteNumber};
 use super::pushdown::ChainSlot;
 use crate::authentication::Authenticator;
 use crate::buffer::{Batch, Buffer};
 use crate::controller::{Membership, View};
 use crate::driver::{DiskOp, Driver, Event, Token};
-use crate::limits::{LINGER_TIME_MAX, TURN_FUEL, UNSENT_BYTES_MAX};
-use crate::storage::Namespace;
+use crate::limits::{TURN_FUEL, UNSENT_BYTES_MAX};
+use crate::storage::{Disk, DiskKey, Namespace};
 
 /// The `Rc` spares each command an atomic operation on a count that other workers share.
 pub(super) type LocalView = Rc<Arc<View>>;
@@ -73,46 +75,33 @@ pub(super) enum Next {
     Gone,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
-    Open,
-    /// It takes no new commands, and lingers when those it has are done.
-    Draining,
-    /// It has no commands. It delivers its last bytes and waits for the host to close, since
-    /// closing first could reset the connection and lose them.
-    Lingering {
-        until: Instant,
-        sent_all: bool,
-    },
-    Closed,
-}
-
 pub(super) struct Connection {
-    id: usize,
+    pub(super) id: usize,
     pub(super) queue: Queue,
     spill: Vec<u8>,
     pub(super) membership: Membership,
-    view: LocalView,
+    pub(super) view: LocalView,
     epoch: u64,
-    phase: Phase,
+    pub(super) phase: Phase,
     authenticator: Authenticator,
     _tenancy: Box<dyn Send>,
 
     /// Both by slot, and as long as the highest slot that has been used.
-    tasks: Vec<Option<Task>>,
+    pub(super) tasks: Vec<Option<Task>>,
     pub(super) chains: Vec<ChainSlot>,
-    waiting: [VecDeque<usize>; 5],
+    pub(super) waiting: [VecDeque<usize>; 5],
     barrier: Option<Arc<Barrier>>,
-    /// Writes that have their data and have not ended.
-    pub(super) writes: usize,
-    is_dying_writer: bool,
+    /// How many R2Ts are unanswered, and when the last was answered or the first was sent.
+    pub(super) data_awaited: usize,
+    pub(super) data_awaited_since: Instant,
 
     pub(super) outbox: Batch,
     spare: Batch,
-    /// What the send that is outstanding holds, and how much of that is not the pool's.
-    sending: Option<(usize, usize)>,
-    /// What this connection has added to the worker's `staged_bytes`.
-    staged_bytes: usize,
+    /// What the send that is outstanding holds.
+    sending: Option<usize>,
+    /// What it held at the end of its last turn, and what all its host's connections here did.
+    held: usize,
+    host_held: Rc<Cell<usize>>,
     receiving: bool,
     disk_ops: usize,
     /// Bytes in buffers for data from the host, and for data from the disk.
@@ -130,6 +119,7 @@ impl Connection {
         queue: Queue,
         membership: Membership,
         barrier: Arc<Barrier>,
+        host_held: Rc<Cell<usize>>,
         tenancy: Box<dyn Send>,
     ) -> Self {
         Self {
@@ -141,18 +131,19 @@ impl Connection {
             view: Rc::new(membership.controller.view()),
             membership,
             phase: Phase::Open,
-            authenticator: Authenticator::default(),
+            authenticator: Authenticator::for_worker(),
             _tenancy: tenancy,
             tasks: Vec::new(),
             chains: Vec::new(),
             waiting: Default::default(),
             barrier: Some(barrier),
-            writes: 0,
-            is_dying_writer: false,
+            data_awaited: 0,
+            data_awaited_since: Instant::now(),
             outbox: Batch::default(),
             spare: Batch::default(),
             sending: None,
-            staged_bytes: 0,
+            held: 0,
+            host_held,
             receiving: false,
             disk_ops: 0,
             inbound_bytes: 0,
@@ -227,6 +218,7 @@ impl Connection {
                     buffer[offset..][..bytes.len()].copy_from_slice(bytes);
                 }
                 Ok(Some(QueueEvent::DataEnd { slot, intact })) => {
+                    (self.data_awaited, self.data_awaited_since) = (self.data_awaited - 1, cx.now);
                     let task = self.take(slot);
                     self.data_arrived(task, intact, cx);
                 }
@@ -304,48 +296,54 @@ impl Connection {
             cx.now,
         );
         answer.send(pending, &mut self.queue, &mut self.outbox.bytes);
-        if outcome == Some(false) {
+        if outcome == Some(Err(Failure::Mismatch)) {
             self.linger(cx);
         }
     }
 
-    fn linger<D: Driver>(&mut self, cx: &mut Context<D>) {
-        self.stop_serving(
-            Phase::Lingering { until: cx.now + LINGER_TIME_MAX, sent_all: false },
-            cx,
-        );
-    }
-
     fn request_data<D: Driver>(&mut self, mut task: Task, cx: &mut Context<D>) {
         self.inbound_bytes += task.buffer.insert(cx.pool.take(task.len)).capacity();
+        if !self.awaits_data() {
+            self.data_awaited_since = cx.now;
+        }
+        self.data_awaited += 1;
         self.queue.request_data(&task.pending, task.len as u32, &mut self.outbox.bytes);
         self.put(task);
     }
 
     /// Whether a new task can skip that line.
     #[inline]
-    pub(super) fn may_go<D>(&mut self, wait: Wait, cx: &Context<D>) -> bool {
+    pub(super) fn may_go<D>(&self, wait: Wait, cx: &Context<D>) -> bool {
         self.waiting[wait as usize].is_empty() && self.is_free(wait, cx)
     }
 
     #[inline]
-    pub(super) fn is_free<D>(&mut self, wait: Wait, cx: &Context<D>) -> bool {
+    pub(super) fn is_free<D>(&self, wait: Wait, cx: &Context<D>) -> bool {
+        let has_room = |held| cx.has_room(held, self.host_held.get());
         match wait {
-            Wait::Inbound => cx.has_room(self.inbound_bytes),
-            Wait::Outbound => cx.has_room(self.outbound_bytes + self.unsent_bytes()),
-            Wait::Step => self.turn_fuel < TURN_FUEL && cx.has_room(self.unsent_bytes()),
-            Wait::Order => {
-                self.barrier.take_if(|barrier| barrier.is_passed());
-                let dying = &self.membership.controller.subsystem.dying_writers;
-                self.barrier.is_none() && dying.load(Ordering::Acquire) == 0
-            }
-            Wait::Sync => true,
+            Wait::Inbound => has_room(self.inbound_bytes),
+            Wait::Outbound => has_room(self.outbound_bytes + self.unsent_bytes()),
+            Wait::Step => self.turn_fuel < TURN_FUEL && has_room(self.unsent_bytes()),
+            // These depend on the disk, so each task looks for itself.
+            Wait::Order | Wait::Sync => true,
         }
     }
 
+    /// Whether no older write can still land on `disk` after one that starts now.
     #[inline]
-    fn unsent_bytes(&self) -> usize {
-        self.outbox.held_bytes() + self.sending.map_or(0, |(held, _)| held)
+    pub(super) fn may_write(&mut self, disk: &Disk) -> bool {
+        self.barrier.take_if(|barrier| barrier.is_passed());
+        self.barrier.as_ref().is_none_or(|barrier| !barrier.blocks(disk))
+            && disk.abandoned_writes.load(Ordering::Acquire) == 0
+    }
+
+    #[inline]
+    pub(super) fn unsent_bytes(&self) -> usize {
+        self.outbox.held_bytes() + self.sending.unwrap_or(0)
+    }
+
+    pub(super) fn awaits_data(&self) -> bool {
+        self.data_awaited > 0
     }
 
     #[inline]
@@ -416,9 +414,10 @@ impl Connection {
         if self.phase != Phase::Closed {
             self.move_bytes(cx);
         }
-        let staged = self.outbox.bytes.len() + self.sending.map_or(0, |(_, staged)| staged);
-        cx.staged_bytes =
-            cx.staged_bytes + staged - std::mem::replace(&mut self.staged_bytes, staged);
+        let held = self.inbound_bytes + self.outbound_bytes + self.unsent_bytes();
+        let before = std::mem::replace(&mut self.held, held);
+        cx.held_bytes = cx.held_bytes + held - before;
+        self.host_held.set(self.host_held.get() + held - before);
 
         let waits = |wait: Wait| !self.waiting[wait as usize].is_empty();
         match self.phase {
@@ -427,7 +426,7 @@ impl Connection {
             }
             Phase::Closed => Next::Gone,
             Phase::Lingering { .. } => Next::Retry,
-            _ if waits(Wait::Step) && cx.has_room(self.unsent_bytes()) => Next::Turn,
+            _ if waits(Wait::Step) && self.is_free(Wait::Step, cx) => Next::Turn,
             _ if waits(Wait::Order) || waits(Wait::Sync) => Next::Retry,
             _ => Next::Event,
         }
@@ -457,76 +456,13 @@ impl Connection {
     fn move_bytes<D: Driver>(&mut self, cx: &mut Context<D>) {
         if self.sending.is_none() && !self.outbox.is_empty() {
             let batch = std::mem::replace(&mut self.outbox, std::mem::take(&mut self.spare));
-            self.sending = Some((batch.held_bytes(), batch.bytes.len()));
+            self.sending = Some(batch.held_bytes());
             cx.driver.send(self.id, batch);
         }
         if !self.receiving && self.unsent_bytes() < UNSENT_BYTES_MAX {
             self.receiving = true;
             cx.driver.receive(self.id);
         }
-    }
-
-    pub(super) fn drain(&mut self) -> bool {
-        if self.phase == Phase::Open {
-            self.phase = Phase::Draining;
-        }
-        true
-    }
-
-    fn wind_down<D: Driver>(&mut self, cx: &mut Context<D>) {
-        let unsent = self.unsent_bytes();
-        if self.phase == Phase::Draining && unsent == 0 && self.tasks.iter().all(Option::is_none) {
-            self.phase = Phase::Lingering { until: cx.now + LINGER_TIME_MAX, sent_all: false };
-        }
-        match &mut self.phase {
-            Phase::Lingering { until, .. } if *until <= cx.now => self.close(cx),
-            Phase::Lingering { sent_all: sent_all @ false, .. } if unsent == 0 => {
-                *sent_all = true;
-                cx.driver.shut_down(self.id, Shutdown::Write);
-            }
-            _ => {}
-        }
-        if self.phase == Phase::Closed {
-            self.outbox.clear(&mut cx.pool);
-        }
-        if self.writes == 0 && std::mem::take(&mut self.is_dying_writer) {
-            self.membership.controller.subsystem.dying_writers.fetch_sub(1, Ordering::Release);
-        }
-    }
-
-    fn close<D: Driver>(&mut self, cx: &mut Context<D>) {
-        if self.phase != Phase::Closed {
-            self.stop_serving(Phase::Closed, cx);
-            cx.driver.shut_down(self.id, Shutdown::Both);
-        }
-    }
-
-    /// Drops every task that is not on a disk. The others are dropped as they come back.
-    fn stop_serving<D: Driver>(&mut self, phase: Phase, cx: &mut Context<D>) {
-        self.phase = phase;
-        let arriving = self.tasks.iter().flatten().filter(|task| task.buffer.is_some());
-        let mut slots: Vec<usize> = arriving.map(|task| task.pending.slot()).collect();
-        slots.extend(self.waiting.iter_mut().flat_map(std::mem::take));
-        for slot in slots {
-            let task = self.take(slot);
-            self.abandon(task, cx);
-        }
-        if self.writes > 0 && !std::mem::replace(&mut self.is_dying_writer, true) {
-            self.membership.controller.subsystem.dying_writers.fetch_add(1, Ordering::AcqRel);
-        }
-    }
-
-    /// Gives back all that a task holds, and leaves its command unanswered.
-    pub(super) fn abandon<D: Driver>(&mut self, mut task: Task, cx: &mut Context<D>) {
-        let unwritten = match task.write.take() {
-            Some(DiskOp::Write { buffer, .. }) => Some(buffer),
-            _ => task.buffer.take(),
-        };
-        if let Some(buffer) = unwritten {
-            self.release_inbound(buffer, cx);
-        }
-        self.end_write(&mut task, cx);
-        self.release_chain(task.pending.slot(), cx);
     }
 
     #[inline]
@@ -538,19 +474,28 @@ impl Connection {
     #[inline]
     pub(super) fn end_write<D>(&mut self, task: &mut Task, cx: &mut Context<D>) {
         if let Some(number) = task.number.take() {
-            self.writes -= 1;
-            cx.order.end(SubsystemKey::of(&self.membership.controller.subsystem), number);
+            let disk = &task.namespace().disk;
+            cx.order.end(disk.key(), number);
+            if !self.is_serving() {
+                disk.abandoned_writes.fetch_sub(1, Ordering::Release);
+            }
         }
     }
 
-    pub(super) fn writes_in(&self, subsystem: Option<SubsystemKey>) -> usize {
-        let own = SubsystemKey::of(&self.membership.controller.subsystem);
-        if Some(own) == subsystem { self.writes } else { 0 }
+    /// The disk of each write that has its data and has not ended.
+    pub(super) fn writes(&self) -> impl Iterator<Item = DiskKey> {
+        let writes = self.tasks.iter().flatten().filter(|task| task.number.is_some());
+        writes.map(|task| task.namespace().disk.key())
+    }
+
+    /// The count of what `host` holds, if this is one of its connections.
+    pub(super) fn held_by(&self, host: &Nqn) -> Option<Rc<Cell<usize>>> {
+        (self.membership.controller.peer.host == *host).then(|| Rc::clone(&self.host_held))
     }
 
     /// Says whether it has been active since the last call, and frees its memory if not.
     pub(super) fn release_if_idle(&mut self) -> bool {
-        let active = std::mem::take(&mut self.active);
+        let active = std::mem::take(&mut self.active) || self.awaits_data();
         if !active && self.queue.pending() == 0 && self.outbox.is_empty() {
             (self.outbox, self.spare, self.tasks, self.chains) = Default::default();
         }

@@ -5,6 +5,7 @@
 //! allocates once its buffers have grown to the load.
 
 mod blocks;
+mod closing;
 mod connection;
 mod order;
 mod pushdown;
@@ -25,7 +26,7 @@ pub(crate) use self::threads::Workers;
 use crate::buffer::Pool;
 use crate::controller::Membership;
 use crate::driver::{Driver, Event};
-use crate::limits::{CONNECTION_BYTES_MAX, IDLE_TIME, WORKER_BYTES_MAX};
+use crate::limits::{CONNECTION_BYTES_MAX, HOST_BYTES_FAIR, IDLE_TIME, WORKER_BYTES_MAX};
 
 /// How often a connection looks again when it waits for another worker, or for time to pass.
 const RETRY_TIME: Duration = Duration::from_millis(1);
@@ -62,17 +63,18 @@ struct Context<D> {
     order: WriteOrder,
     /// When this turn began.
     now: Instant,
-    /// Bytes in batches, besides the pool's.
-    staged_bytes: usize,
+    /// What all the connections held at the end of their last turns.
+    held_bytes: usize,
 }
 
 impl<D> Context<D> {
-    /// Whether a connection that holds `held` bytes for one direction may take more.
+    /// Whether a connection that holds `held` bytes for one direction may take more, when its host
+    /// holds `host_held` on this worker. Under pressure, the hosts that hold most give way first.
     #[inline]
-    fn has_room(&self, held: usize) -> bool {
-        held == 0
-            || (held < CONNECTION_BYTES_MAX
-                && self.pool.lent_bytes() + self.staged_bytes < WORKER_BYTES_MAX)
+    fn has_room(&self, held: usize, host_held: usize) -> bool {
+        let most =
+            if host_held < HOST_BYTES_FAIR { WORKER_BYTES_MAX } else { WORKER_BYTES_MAX / 2 };
+        held == 0 || (held < CONNECTION_BYTES_MAX && self.held_bytes < most)
     }
 }
 
@@ -102,7 +104,7 @@ impl<D: Driver> Worker<D> {
             pool: Pool::default(),
             runner: Runner::new()?,
             order: WriteOrder::default(),
-            staged_bytes: 0,
+            held_bytes: 0,
         };
         let (connections, listed) = Default::default();
         Ok(Self {
@@ -182,12 +184,8 @@ impl<D: Driver> Worker<D> {
                 Message::Serve(_) if self.draining => {}
                 Message::Serve(handover) => self.serve(*handover),
                 Message::Barrier(barrier) => {
-                    let subsystem = barrier.upgrade().map(|barrier| barrier.subsystem());
-                    let writes = self
-                        .connections
-                        .iter()
-                        .map(|(_, connection)| connection.writes_in(subsystem));
-                    self.context.order.hold(barrier, writes.sum());
+                    let writes = self.connections.iter().flat_map(|(_, it)| it.writes());
+                    self.context.order.hold(barrier, writes);
                 }
                 Message::Review => self.for_each(|connection, context| connection.review(context)),
                 Message::Drain => {
@@ -213,13 +211,18 @@ impl<D: Driver> Worker<D> {
         if let Err(error) = self.context.driver.attach(id, socket) {
             return tracing::warn!(%error, "cannot take over a connection");
         }
-        self.connections.insert(Connection::new(id, queue, membership, barrier, tenancy));
+        let host = &membership.controller.peer.host;
+        let host_held =
+            self.connections.iter().find_map(|(_, it)| it.held_by(host)).unwrap_or_default();
+        self.connections
+            .insert(Connection::new(id, queue, membership, barrier, host_held, tenancy));
         self.connections[id].consume(&unread, &mut self.context);
         self.list(id);
     }
 
-    /// Releases the buffers of idle connections, and the worker's own once they all are.
+    /// Closes stalled connections. Releases the buffers of idle ones, and the worker's own once they all are.
     fn sweep(&mut self) {
+        self.for_each(|connection, context| connection.close_if_stalled(context));
         let active = self.connections.iter_mut().map(|(_, it)| it.release_if_idle());
         let any_active = active.fold(false, |any, active| any | active);
         self.sweep_at = any_active.then_some(self.context.now + IDLE_TIME);
@@ -232,6 +235,6 @@ impl<D: Driver> Worker<D> {
     /// The connections and the bytes that it holds.
     #[cfg(test)]
     pub(crate) fn holdings(&self) -> (usize, usize) {
-        (self.connections.len(), self.context.pool.lent_bytes() + self.context.staged_bytes)
+        (self.connections.len(), self.context.pool.lent_bytes() + self.context.held_bytes)
     }
 }

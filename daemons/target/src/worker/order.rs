@@ -3,44 +3,45 @@
 //! A host that loses a connection makes a new one and writes again, while the first write may
 //! still be on its way to a slow disk, and perhaps before the target has noticed the loss. So:
 //!
-//! 1. A new I/O queue writes nothing until every write that the subsystem had taken before, on any
+//! 1. A new I/O queue writes nothing to a disk until every write that was under way to it, on any
 //!    worker, has ended. That is its [`Barrier`].
 //! 2. A connection that closes drops the writes that it has not started. While it has some on a
-//!    disk, nobody else starts one: see [`crate::subsystem::Subsystem::dying_writers`].
+//!    disk, nobody else starts one there: see [`Disk::abandoned_writes`].
+//!
+//! A write whose bytes are still in the network is beyond both. What stops it is the end of its
+//! controller, at the latest when the Keep Alive timer runs out.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use crate::subsystem::Subsystem;
+use parking_lot::Mutex;
 
-/// Names a subsystem while something else keeps it alive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct SubsystemKey(usize);
+use crate::storage::{Disk, DiskKey};
 
-impl SubsystemKey {
-    pub(super) fn of(subsystem: &Arc<Subsystem>) -> Self {
-        Self(Arc::as_ptr(subsystem).addr())
-    }
-}
-
-/// Counts the workers that still have writes from before a connection was made.
+/// The writes from before a connection was made.
 #[derive(Debug)]
-pub(crate) struct Barrier {
-    subsystem: Arc<Subsystem>,
-    workers_left: AtomicUsize,
+pub(crate) struct Barrier(Mutex<Outstanding>);
+
+#[derive(Debug)]
+struct Outstanding {
+    /// Those that have not yet said what they have.
+    workers: usize,
+    writes: HashMap<DiskKey, usize>,
 }
 
 impl Barrier {
-    pub(crate) fn new(subsystem: &Arc<Subsystem>, workers: usize) -> Arc<Self> {
-        Arc::new(Self { subsystem: Arc::clone(subsystem), workers_left: workers.into() })
+    pub(crate) fn new(workers: usize) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Outstanding { workers, writes: HashMap::new() })))
     }
 
-    pub(super) fn subsystem(&self) -> SubsystemKey {
-        SubsystemKey::of(&self.subsystem)
+    pub(super) fn blocks(&self, disk: &Disk) -> bool {
+        let outstanding = self.0.lock();
+        outstanding.workers > 0 || outstanding.writes.contains_key(&disk.key())
     }
 
     pub(super) fn is_passed(&self) -> bool {
-        self.workers_left.load(Ordering::Acquire) == 0
+        let outstanding = self.0.lock();
+        outstanding.workers == 0 && outstanding.writes.is_empty()
     }
 }
 
@@ -73,26 +74,31 @@ impl WriteOrder {
 
     /// Notes that a write has ended or has been dropped.
     #[inline]
-    pub(super) fn end(&mut self, subsystem: SubsystemKey, write: WriteNumber) {
-        if !self.held.is_empty() {
-            self.settle(|held, barrier| barrier.subsystem() == subsystem && write <= held.last);
-        }
-    }
-
-    /// Holds `barrier` up until the `writes` of its subsystem that are under way have ended.
-    pub(super) fn hold(&mut self, barrier: Weak<Barrier>, writes: usize) {
-        self.held.push(Held { barrier, last: self.last, writes_left: writes });
-        self.settle(|_, _| false);
-    }
-
-    fn settle(&mut self, one_ended: impl Fn(&Held, &Barrier) -> bool) {
+    pub(super) fn end(&mut self, disk: DiskKey, write: WriteNumber) {
         self.held.retain_mut(|held| {
             let Some(barrier) = held.barrier.upgrade() else { return false };
-            held.writes_left -= usize::from(one_ended(held, &barrier));
-            if held.writes_left == 0 {
-                barrier.workers_left.fetch_sub(1, Ordering::Release);
+            if write <= held.last {
+                held.writes_left -= 1;
+                let writes = &mut barrier.0.lock().writes;
+                writes.entry(disk).and_modify(|count| *count -= 1);
+                writes.retain(|_, count| *count > 0);
             }
             held.writes_left > 0
         });
+    }
+
+    /// Holds `barrier` up for the writes that are under way, given as the disk of each.
+    pub(super) fn hold(&mut self, barrier: Weak<Barrier>, writes: impl Iterator<Item = DiskKey>) {
+        self.held.retain(|held| held.barrier.strong_count() > 0);
+        let Some(strong) = barrier.upgrade() else { return };
+        let mut outstanding = strong.0.lock();
+        let writes_left =
+            writes.map(|disk| *outstanding.writes.entry(disk).or_default() += 1).count();
+        outstanding.workers -= 1;
+        self.held.extend((writes_left > 0).then_some(Held {
+            barrier,
+            last: self.last,
+            writes_left,
+        }));
     }
 }

@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 
 use super::{Barrier, Handover, Message, Worker};
 use crate::driver::{Bell, Driver, Epoll, Uring};
-use crate::subsystem::Subsystem;
 
 /// Compiled functions run on this stack too.
 const STACK_BYTES: usize = 8 << 20;
@@ -86,9 +85,9 @@ impl Workers {
         self.mailboxes.len()
     }
 
-    /// A barrier that is passed when the writes that `subsystem` has now have ended.
-    pub(crate) fn barrier(&self, subsystem: &Arc<Subsystem>) -> Arc<Barrier> {
-        let barrier = Barrier::new(subsystem, self.count());
+    /// A barrier that is passed when the writes that are under way have ended.
+    pub(crate) fn barrier(&self) -> Arc<Barrier> {
+        let barrier = Barrier::new(self.count());
         self.tell_all(|| Message::Barrier(Arc::downgrade(&barrier)));
         barrier
     }

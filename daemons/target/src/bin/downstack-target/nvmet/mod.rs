@@ -24,7 +24,7 @@ const NVMET_BLOCK_BYTES_MAX: u64 = 4096;
 
 /// Prints the configuration. What it cannot carry over goes to standard error, and into a comment.
 pub(crate) fn print(source: &Path) -> Result<()> {
-    let mut import = Import::default();
+    let mut import = Import { live: source.is_dir(), notes: Vec::new() };
     let config = saved::read(source)
         .and_then(|saved| import.config(&saved))
         .with_context(|| source.display().to_string())?;
@@ -37,8 +37,9 @@ pub(crate) fn print(source: &Path) -> Result<()> {
     Ok(write!(out, "{}", toml::to_string(&config)?)?)
 }
 
-#[derive(Default)]
 struct Import {
+    /// Whether it comes from configfs, where a key that is missing really is.
+    live: bool,
     notes: Vec<String>,
 }
 
@@ -76,7 +77,8 @@ impl Import {
                 .subsystems
                 .push(imported.with_context(|| format!("subsystem {:?}", subsystem.nqn))?);
         }
-        config.check()?;
+        // From text, so that an error names its key.
+        Config::parse("the imported configuration".as_ref(), &toml::to_string(&config)?)?;
         Ok(config)
     }
 
@@ -84,6 +86,16 @@ impl Import {
         let mut note = |what: &str| {
             self.notes.push(format!("port {}: {what}", port.portid.to_string().trim_matches('"')))
         };
+        if port.subsystems.is_empty() {
+            note("it has no subsystem, so nvmet does not listen on it");
+            return Ok(None);
+        }
+        if port.addr.get("traddr").is_some_and(|address| address.contains('%')) {
+            note(
+                "its address names an interface; add a listener such as [fe80::1%2]:4420, with the interface's index",
+            );
+            return Ok(None);
+        }
         let transport = port.addr.get("trtype").unwrap_or_default();
         if transport != "tcp" {
             note(&format!("its transport is {transport:?}, and only TCP is served"));
@@ -150,7 +162,7 @@ impl Import {
                 .iter()
                 .find(|host| host.nqn == *nqn)
                 .and_then(|host| host.dhchap.as_ref());
-            if keys.is_none() {
+            if !self.live && keys.is_none_or(|keys| keys.get("key").is_none()) {
                 note(&format!(
                     "any key of host {nqn}, since none was saved; if it has one, import from configfs"
                 ));

@@ -1,0 +1,110 @@
+//! How a connection ends: by draining, by an error or a stall, or because its host has gone.
+
+use std::net::Shutdown;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use super::Context;
+use super::connection::{Connection, Task};
+use crate::driver::{DiskOp, Driver};
+use crate::limits::{LINGER_TIME_MAX, STALL_TIME_MAX};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    Open,
+    /// It takes no new commands, and lingers when those it has are done.
+    Draining,
+    /// It has no commands. It delivers its last bytes and waits for the host to close, since
+    /// closing first could reset the connection and lose them.
+    Lingering {
+        until: Instant,
+        sent_all: bool,
+    },
+    Closed,
+}
+
+impl Connection {
+    /// Closes a connection that has been asked for data and has sent none in time. Says whether it did.
+    pub(super) fn close_if_stalled<D: Driver>(&mut self, cx: &mut Context<D>) -> bool {
+        let stalled = self.awaits_data() && cx.now >= self.data_awaited_since + STALL_TIME_MAX;
+        if stalled {
+            let host = &self.membership.controller.peer.host;
+            tracing::warn!(%host, "closing a connection: it sent no command's data for {STALL_TIME_MAX:?}");
+            self.close(cx);
+        }
+        stalled
+    }
+
+    pub(super) fn linger<D: Driver>(&mut self, cx: &mut Context<D>) {
+        self.stop_serving(
+            Phase::Lingering { until: cx.now + LINGER_TIME_MAX, sent_all: false },
+            cx,
+        );
+    }
+
+    pub(super) fn drain(&mut self) -> bool {
+        if self.phase == Phase::Open {
+            self.phase = Phase::Draining;
+        }
+        true
+    }
+
+    pub(super) fn wind_down<D: Driver>(&mut self, cx: &mut Context<D>) {
+        let unsent = self.unsent_bytes();
+        if self.phase == Phase::Draining && unsent == 0 && self.tasks.iter().all(Option::is_none) {
+            self.phase = Phase::Lingering { until: cx.now + LINGER_TIME_MAX, sent_all: false };
+        }
+        match &mut self.phase {
+            Phase::Lingering { until, .. } if *until <= cx.now => self.close(cx),
+            Phase::Lingering { sent_all: sent_all @ false, .. } if unsent == 0 => {
+                *sent_all = true;
+                cx.driver.shut_down(self.id, Shutdown::Write);
+            }
+            _ => {}
+        }
+        if self.phase == Phase::Closed {
+            self.outbox.clear(&mut cx.pool);
+        }
+    }
+
+    pub(super) fn close<D: Driver>(&mut self, cx: &mut Context<D>) {
+        if self.phase != Phase::Closed {
+            self.stop_serving(Phase::Closed, cx);
+            cx.driver.shut_down(self.id, Shutdown::Both);
+        }
+    }
+
+    /// Drops every task that is not on a disk. The others are dropped as they come back.
+    fn stop_serving<D: Driver>(&mut self, phase: Phase, cx: &mut Context<D>) {
+        let was_serving = self.is_serving();
+        let arriving = self.tasks.iter().flatten().filter(|task| task.buffer.is_some());
+        let mut slots: Vec<usize> = arriving.map(|task| task.pending.slot()).collect();
+        slots.extend(self.waiting.iter_mut().flat_map(std::mem::take));
+        for slot in slots {
+            let task = self.take(slot);
+            self.abandon(task, cx);
+        }
+        for task in self.tasks.iter().flatten().filter(|task| was_serving && task.number.is_some())
+        {
+            task.namespace().disk.abandoned_writes.fetch_add(1, Ordering::AcqRel);
+        }
+        (self.phase, self.data_awaited) = (phase, 0);
+    }
+
+    /// Gives back all that a task holds, and leaves its command unanswered.
+    pub(super) fn abandon<D: Driver>(&mut self, mut task: Task, cx: &mut Context<D>) {
+        self.release(&mut task, cx);
+    }
+
+    pub(super) fn release<D: Driver>(&mut self, task: &mut Task, cx: &mut Context<D>) {
+        let unwritten = match task.write.take() {
+            Some(DiskOp::Write { buffer, .. }) => Some(buffer),
+            _ => task.buffer.take(),
+        };
+        if let Some(buffer) = unwritten {
+            self.release_inbound(buffer, cx);
+        }
+        self.end_write(task, cx);
+        self.release_chain(task.pending.slot(), cx);
+    }
+}
