@@ -1,4 +1,4 @@
-//! Loops that the kernel's verifier accepts.
+//! Bounded loops.
 
 use core::ops::ControlFlow;
 
@@ -7,9 +7,9 @@ const TURNS_MAX: u32 = 1 << 23;
 
 /// Calls `body` with 0, 1, 2 and so on, `times` times (at most 2²³) or until it breaks.
 ///
-/// The verifier walks an ordinary loop turn by turn and gives up on a long one. This compiles to
-/// `bpf_loop`, which it checks once, provided that what changes between turns lives in the scratch
-/// area and not in captured variables.
+/// In eBPF this is `bpf_loop`, because the kernel's verifier walks an ordinary loop turn by turn and
+/// gives up on a long one. For its sake, keep what changes between turns in the scratch area and
+/// not in captured variables. The sandbox takes either kind of loop.
 #[inline(always)]
 pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(times: u32, body: F) {
     run(times.min(TURNS_MAX), body);
