@@ -138,6 +138,19 @@ fn a_broken_file_is_refused_at_its_line() {
 }
 
 #[test]
+fn what_was_decided_silently_is_noted() {
+    let text = format!("pear\tgreen\n fig\t1\n{}last\t\"x\"\n", "a\tb\n".repeat(2000));
+    let mut reader = Reader::new(text.as_bytes(), &Format::default()).unwrap();
+    while reader.next_row().unwrap().is_some() {}
+    let expected =
+        ["line 1 is loaded as a row", "as on line 2, are kept", "as on line 2003, are removed"];
+    assert!(
+        reader.notes().len() == 3
+            && reader.notes().iter().zip(expected).all(|(note, text)| note.contains(text))
+    );
+}
+
+#[test]
 fn choosing_one_column_never_makes_it_both() {
     let swapped = rows(&[("red", "apple")]);
     let text = b"key,value\napple,red\n";

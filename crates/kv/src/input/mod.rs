@@ -221,6 +221,19 @@ impl<'a> Reader<'a> {
         {
             notes.push(format!("line {} is loaded as a row (--header passes over it)", row.line));
         }
+        let is_padded =
+            |row: &&Record| row.field(columns.key).trim_ascii() != row.field(columns.key);
+        if let Some(row) = rows
+            .iter()
+            .skip(columns.has_header.into())
+            .find(is_padded)
+            .filter(|_| format.trim.is_none())
+        {
+            notes.push(format!(
+                "spaces around a key, as on line {}, are kept (--trim drops them)",
+                row.line
+            ));
+        }
         if str::from_utf8(&start).is_err_and(|error| error.error_len().is_some()) {
             notes.push("the file is not UTF-8; its bytes are loaded as they are".into());
         }
