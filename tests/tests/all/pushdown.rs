@@ -265,3 +265,16 @@ fn registrations_belong_to_one_controller_and_one_version() {
     admin.ok(Admin::ReleaseFunction { handle: function }.command(), &[], 0);
     assert_eq!(outcome(&mut io, function, wire::WHOLE_NAMESPACE), status::UNKNOWN_FUNCTION);
 }
+
+#[test]
+fn chains_that_need_more_room_than_a_connection_has_take_turns_and_all_end() {
+    let script = (0..8).fold(Script::default(), |script, _| script.read(&[read(1, INPUT_BYTES)]));
+    let script = script.return_input(1);
+    for kind in [EVERY_DISK[1], EVERY_DISK[2]] {
+        let served = Served::one(kind, "1MiB");
+        let (mut admin, mut io) = served.raw();
+        let function = install(&mut admin, &puppet());
+        (0..64).for_each(|_| _ = submit(&mut io, function, wire::WHOLE_NAMESPACE, script.query()));
+        assert!((0..64).all(|_| io.wait().unwrap().completion.status().is_success()));
+    }
+}

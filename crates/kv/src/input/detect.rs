@@ -164,10 +164,12 @@ struct Fit {
 
 /// A line feed, unless the first line ends in a carriage return alone and most others do too.
 pub(super) fn newline(start: &[u8]) -> u8 {
-    let count = |byte| start.iter().filter(|&&it| it == byte).count();
-    let after_first_line = start.iter().skip_while(|byte| !b"\r\n".contains(byte));
-    let alone = after_first_line.copied().find(|&byte| byte != b'\r') != Some(b'\n');
-    if alone && count(b'\r') > count(b'\n') { b'\r' } else { b'\n' }
+    let unquoted = || start.split(|&byte| byte == b'"').step_by(2).flatten().copied();
+    let count = |byte| unquoted().filter(|&it| it == byte).count();
+    let mut first_end = unquoted().skip_while(|byte| !b"\r\n".contains(byte));
+    let alone = first_end.find(|&byte| byte != b'\r') != Some(b'\n');
+    let only_returns = start.contains(&b'\r') && !start.contains(&b'\n');
+    if only_returns || (alone && count(b'\r') > count(b'\n')) { b'\r' } else { b'\n' }
 }
 
 fn named(row: &Record, name: &str) -> Option<usize> {

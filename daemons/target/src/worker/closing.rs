@@ -24,7 +24,7 @@ pub(super) enum Phase {
 }
 
 impl Connection {
-    /// Closes a connection that has been asked for data and has sent none in time. Says whether it did.
+    /// Closes a connection that is late with the data it was asked for, and says whether it did.
     pub(super) fn close_if_stalled<D: Driver>(&mut self, cx: &mut Context<D>) -> bool {
         let stalled = self.awaits_data() && cx.now >= self.data_awaited_since + STALL_TIME_MAX;
         if stalled {

@@ -420,13 +420,15 @@ impl Connection {
         self.host_held.set(self.host_held.get() + held - before);
 
         let waits = |wait: Wait| !self.waiting[wait as usize].is_empty();
+        let can_go = |wait: Wait| waits(wait) && self.is_free(wait, cx);
         match self.phase {
             Phase::Closed if self.receiving || self.sending.is_some() || self.disk_ops > 0 => {
                 Next::Event
             }
             Phase::Closed => Next::Gone,
             Phase::Lingering { .. } => Next::Retry,
-            _ if waits(Wait::Step) && self.is_free(Wait::Step, cx) => Next::Turn,
+            // A chain's step frees room without any event, so every line is looked at.
+            _ if [Wait::Step, Wait::Outbound, Wait::Inbound].into_iter().any(can_go) => Next::Turn,
             _ if waits(Wait::Order) || waits(Wait::Sync) => Next::Retry,
             _ => Next::Event,
         }
