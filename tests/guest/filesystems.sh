@@ -42,12 +42,13 @@ for signal in kill terminate; do
     dmesg --clear
     rm -f stop
     (until [[ -e stop ]]; do job $signal 16m --bsrange=4k-128k --fsync=32; done) &
+    busy=$!
     eventually test -s /run/mnt/$signal.0.0
     sleep 2
     ask $signal
     eventually kernel_says 'Successfully reconnected'
     touch stop
-    wait $!
+    wait $busy
 done
 
 step "the filesystem is clean and the data is whole"
