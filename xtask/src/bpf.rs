@@ -18,8 +18,9 @@ const TARGET: &str = "bpfel-unknown-none";
 const LLVM_MAJOR: &str = "22";
 
 /// Everything that goes into the objects, besides the compiler and [`FLAGS`].
-const SOURCES: [&str; 7] = [
+const SOURCES: [&str; 8] = [
     "crates/policy/src",
+    "policies/eviction/src",
     "policies/pushdown/src",
     "policies/entries/src",
     ENTRIES,
@@ -57,7 +58,7 @@ pub(crate) fn build() -> Result<()> {
         if links_a_panic(&object) {
             bail!("{name} can panic, which eBPF cannot: look for indexing and division");
         }
-        fs::write(root().join(OBJECTS).join(format!("{name}.o")), object)?;
+        fs::write(root().join(OBJECTS).join(format!("{name}.o")), without_dwarf(&object)?)?;
         eprintln!("built {OBJECTS}/{name}.o");
     }
     Ok(fs::write(root().join(RECORD), hashes()?)?)
@@ -125,6 +126,23 @@ fn links_a_panic(object: &[u8]) -> bool {
     let is_panic = |name: &str| name.contains("panicking") || name.contains("rust_begin_unwind");
     object::File::parse(object)
         .is_ok_and(|file| file.symbols().any(|symbol| symbol.name().is_ok_and(is_panic)))
+}
+
+/// Loaders read only the BTF, and DWARF would be most of what is committed.
+fn without_dwarf(object: &[u8]) -> Result<Vec<u8>> {
+    let mut elf = object::build::elf::Builder::read(object)?;
+    for section in &mut elf.sections {
+        section.delete |=
+            section.name.starts_with(b".debug_") || section.name.starts_with(b".rel.debug_");
+    }
+    elf.delete_orphans();
+    // LLVM keeps the sections' names among the symbols', and the builder cannot.
+    let names = elf.sections.add();
+    (names.name, names.sh_type) = (".shstrtab".into(), object::elf::SHT_STRTAB);
+    names.data = object::build::elf::SectionData::SectionString;
+    let mut stripped = Vec::new();
+    elf.write(&mut stripped)?;
+    Ok(stripped)
 }
 
 fn object_names() -> Result<Vec<String>> {

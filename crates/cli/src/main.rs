@@ -7,8 +7,11 @@
 
 mod bench;
 mod connect;
+mod flags;
 mod kv;
 mod output;
+mod policy;
+mod sim;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -17,7 +20,8 @@ use clap::{Parser, Subcommand};
 
 use self::output::Output;
 
-/// Pushes eBPF functions down to an NVMe/TCP target.
+/// Pushes eBPF programs down the storage stack: functions to an NVMe/TCP target, and eviction
+/// policies to the page cache.
 ///
 /// A URL is nvme+tcp://HOST[:PORT][/NQN[/NSID]]. What is left out is discovered if there is only
 /// one choice. The exit status is 0 for success, 1 for a negative answer and 2 for an error.
@@ -39,6 +43,14 @@ enum Command {
     /// Measure a target
     #[command(subcommand)]
     Bench(bench::Command),
+    /// Replay a trace through eviction policies, to see which suits it and how much memory it needs
+    Sim(Box<sim::Args>),
+    /// Describe or convert a trace
+    #[command(subcommand)]
+    Trace(Box<sim::trace::Command>),
+    /// See the eviction policies
+    #[command(subcommand)]
+    Policy(policy::Command),
 }
 
 /// How a command that met no error ends.
@@ -54,6 +66,9 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Kv(command) => command.run(output),
         Command::Bench(command) => command.run(output),
+        Command::Sim(args) => args.run(output),
+        Command::Trace(command) => command.run(output),
+        Command::Policy(command) => command.run(output),
     };
     match result {
         Ok(Verdict::Yes) => ExitCode::SUCCESS,

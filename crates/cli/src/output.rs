@@ -29,6 +29,26 @@ impl Output {
     }
 }
 
+/// Lines up rows under their headings. The first `texts` columns are to the left, and the rest to
+/// the right.
+pub(crate) fn table(rows: &[Vec<String>], texts: usize) -> String {
+    let width =
+        |at| rows.iter().filter_map(|row| row.get(at)).map(|it: &String| it.chars().count()).max();
+    let widths: Vec<usize> = (0..).map_while(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).enumerate().map(|(at, (cell, &width))| {
+            if at < texts { format!("{cell:width$}") } else { format!("{cell:>width$}") }
+        });
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// With commas between the thousands.
+pub(crate) fn grouped(count: u64) -> String {
+    indicatif::HumanCount(count).to_string()
+}
+
 pub(crate) fn note(text: impl Display) {
     // There is nowhere left to report that this failed.
     let _ = writeln!(io::stderr(), "{text}");

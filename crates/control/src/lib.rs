@@ -1,10 +1,12 @@
-//! What Downstack's programs share: sizes as people write them, and configuration files.
+//! What Downstack's programs share: sizes and policies as people write them, and configuration files.
 
 #![forbid(unsafe_code)]
 
 mod size;
 mod source;
+mod spec;
 pub mod target;
 
 pub use size::{Size, SizeError};
 pub use source::{ConfigError, read_secret, read_text};
+pub use spec::{Spec, SpecError};

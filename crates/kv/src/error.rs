@@ -5,8 +5,7 @@ use std::path::PathBuf;
 
 use downstack_client::Contents;
 use downstack_control::Size;
-
-const SHOWN_BYTES_MAX: usize = 60;
+use downstack_text::quoted;
 
 /// Why a call failed. A row's number is its line, if it came from a file.
 #[derive(Debug, thiserror::Error)]
@@ -43,14 +42,4 @@ pub enum Error {
     OtherLoader,
     #[error("the store was replaced again and again during one call")]
     Unsettled,
-}
-
-/// Users' bytes, cut short and fit to print.
-pub(crate) fn quoted(bytes: &[u8]) -> String {
-    let shown = &bytes[..bytes.len().min(SHOWN_BYTES_MAX)];
-    let more = if shown.len() < bytes.len() { "..." } else { "" };
-    match str::from_utf8(shown) {
-        Ok(text) => format!("{text:?}{more}"),
-        Err(_) => format!("\"{}\"{more}", shown.escape_ascii()),
-    }
 }

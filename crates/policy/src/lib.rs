@@ -1,4 +1,4 @@
-//! What a pushdown function is written against.
+//! What pushdown functions and [`eviction`] policies are written against.
 //!
 //! A [`Function`] is safe `no_std` Rust. The same source runs natively and, through
 //! [`export_function!`], as eBPF.
@@ -24,10 +24,15 @@
 #[cfg(target_endian = "big")]
 compile_error!("the frame is little-endian, and so must the machine be");
 
+#[cfg(not(target_arch = "bpf"))]
+extern crate alloc;
+
 pub mod abi;
 mod bytes;
+pub mod eviction;
 mod function;
 mod repeat;
+mod wrap;
 
 pub use abi::{Read, Span};
 pub use bytes::Bytes;

@@ -30,7 +30,8 @@ fn run<F: FnMut(u32) -> ControlFlow<()>>(times: u32, mut body: F) {
     type Helper<F> = extern "C" fn(u32, Callback<F>, &mut F, u64) -> i64;
 
     extern "C" fn turn<F: FnMut(u32) -> ControlFlow<()>>(index: u64, body: &mut F) -> u64 {
-        body(index as u32).is_break().into()
+        // The verifier must see that this is 0 or 1.
+        crate::wrap::wrap::<2>(body(index as u32).is_break().into()) as u64
     }
 
     // SAFETY: on eBPF, calling a helper's number calls that helper. This is `bpf_loop`'s

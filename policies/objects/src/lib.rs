@@ -1,8 +1,23 @@
-//! The eBPF builds of Downstack's functions. They are committed, so that nobody needs LLVM to
-//! build or install Downstack; `cargo xtask build-bpf` makes them again.
+//! The eBPF builds of Downstack's functions and policies. They are committed, so that nobody needs
+//! LLVM to build or install Downstack; `cargo xtask build-bpf` makes them again.
 
 #![no_std]
 #![forbid(unsafe_code)]
 
 /// `downstack_pushdown::btree::Lookup`.
 pub const BTREE: &[u8] = include_bytes!("../bpf/btree.o");
+
+/// Each policy of `downstack_eviction`, by name.
+pub const POLICIES: &[(&str, &[u8])] = &[
+    ("fifo", include_bytes!("../bpf/fifo.o")),
+    ("lru", include_bytes!("../bpf/lru.o")),
+    ("mru", include_bytes!("../bpf/mru.o")),
+    ("clock", include_bytes!("../bpf/clock.o")),
+    ("sieve", include_bytes!("../bpf/sieve.o")),
+    ("lfu", include_bytes!("../bpf/lfu.o")),
+    ("s3fifo", include_bytes!("../bpf/s3fifo.o")),
+    ("arc", include_bytes!("../bpf/arc.o")),
+    ("lhd", include_bytes!("../bpf/lhd.o")),
+    ("mglru", include_bytes!("../bpf/mglru.o")),
+    ("get-scan", include_bytes!("../bpf/get-scan.o")),
+];

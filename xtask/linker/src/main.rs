@@ -26,8 +26,9 @@ fn main() -> Result<()> {
         unroll_loops: false,
         ignore_inline_never: false,
         llvm_args: Vec::new(),
-        disable_expand_memcpy_in_order: false,
-        disable_memory_builtins: false,
+        // Copies must be inlined. The verifier refuses core's memcpy, which aligns its pointers.
+        disable_expand_memcpy_in_order: true,
+        disable_memory_builtins: true,
         btf: true,
         allow_bpf_trap: false,
     });

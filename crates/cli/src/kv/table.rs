@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use downstack_kv::input::{Column, Format, Reader};
 use downstack_kv::{BuildOptions, Builder, Duplicates, Error, KEY_BYTES_MAX, Table};
 
+use crate::flags::{column, delimiter};
 use crate::output::{Progress, Unit, note};
 
 const HEADING: &str = "Reading the file";
@@ -41,11 +42,11 @@ pub(super) struct Source {
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = HEADING)]
     skip_lines: u64,
     /// The key's column: its name, or its number from 1
-    #[arg(long, value_name = "COLUMN", help_heading = HEADING)]
-    key_column: Option<String>,
+    #[arg(long, value_name = "COLUMN", value_parser = column, help_heading = HEADING)]
+    key_column: Option<Column>,
     /// The value's column
-    #[arg(long, value_name = "COLUMN", help_heading = HEADING)]
-    value_column: Option<String>,
+    #[arg(long, value_name = "COLUMN", value_parser = column, help_heading = HEADING)]
+    value_column: Option<Column>,
     /// Which value a repeated key keeps
     #[arg(long, default_value = "refuse", help_heading = HEADING)]
     duplicates: Keep,
@@ -61,15 +62,6 @@ enum Keep {
     Last,
 }
 
-fn delimiter(text: &str) -> Result<u8, &'static str> {
-    match text.as_bytes() {
-        b"tab" | br"\t" => Ok(b'\t'),
-        [b'"' | b'\r' | b'\n'] => Err("a quote or a line's end cannot separate columns"),
-        &[byte] => Ok(byte),
-        _ => Err("it must be one ASCII character, or `tab`"),
-    }
-}
-
 impl Source {
     pub(super) fn name(&self) -> String {
         if self.is_stdin() { "standard input".into() } else { self.file.display().to_string() }
@@ -80,17 +72,14 @@ impl Source {
     }
 
     fn format(&self) -> Format {
-        let column = |text: &String| {
-            text.parse().map_or_else(|_| Column::Name(text.clone()), Column::Number)
-        };
         let mut format = Format::default();
         format.delimiter = self.delimiter;
         format.header = (self.header || self.no_header).then_some(self.header);
         format.quotes = (self.quotes || self.no_quotes).then_some(self.quotes);
         format.trim = (self.trim || self.no_trim).then_some(self.trim);
         format.skip_lines = self.skip_lines;
-        format.key_column = self.key_column.as_ref().map(column);
-        format.value_column = self.value_column.as_ref().map(column);
+        format.key_column = self.key_column.clone();
+        format.value_column = self.value_column.clone();
         format
     }
 

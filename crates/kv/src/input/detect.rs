@@ -1,9 +1,9 @@
 //! Works out how a file is laid out from its start. Where two readings are both likely, it
 //! refuses to choose.
 
-use super::records::{Dialect, Record, Records};
+use downstack_text::{Dialect, Record, Records, quoted};
+
 use super::{Column, Format, InputError, Problem};
-use crate::error::quoted;
 
 const DELIMITERS: [u8; 4] = *b"\t,;|";
 const ROWS_SAMPLED: usize = 1000;
@@ -160,16 +160,6 @@ struct Fit {
     splits_most: bool,
     splits_first: bool,
     keeps_quotes_whole: bool,
-}
-
-/// A line feed, unless the first line ends in a carriage return alone and most others do too.
-pub(super) fn newline(start: &[u8]) -> u8 {
-    let unquoted = || start.split(|&byte| byte == b'"').step_by(2).flatten().copied();
-    let count = |byte| unquoted().filter(|&it| it == byte).count();
-    let mut first_end = unquoted().skip_while(|byte| !b"\r\n".contains(byte));
-    let alone = first_end.find(|&byte| byte != b'\r') != Some(b'\n');
-    let only_returns = start.contains(&b'\r') && !start.contains(&b'\n');
-    if only_returns || (alone && count(b'\r') > count(b'\n')) { b'\r' } else { b'\n' }
 }
 
 fn named(row: &Record, name: &str) -> Option<usize> {

@@ -11,14 +11,16 @@
 //! ```
 
 mod detect;
-mod records;
 
 use std::io::{self, BufReader, Cursor, Read};
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
+pub use downstack_text::Column;
+use downstack_text::{Fault, RECORD_BYTES_MAX, Record, Records, SplitError};
 
 use self::detect::{Columns, Sample};
-use self::records::{COLUMNS_MAX, RECORD_BYTES_MAX, Record, Records};
+
+// A row has room for the longest value, and for other columns beside it.
+const _: () = assert!(RECORD_BYTES_MAX >= crate::VALUE_BYTES_MAX + (1 << 20));
 
 const SAMPLE_BYTES: usize = 1 << 20;
 const BUFFER_BYTES: usize = 256 << 10;
@@ -29,15 +31,6 @@ const OTHER_FORMATS: [(&[u8], &str); 5] = [
     (b"PK\x03\x04", "a zip archive or an Excel workbook"),
     (b"\xd0\xcf\x11\xe0", "an old Excel workbook"),
 ];
-
-/// One of a file's columns.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Column {
-    /// Counted from 1.
-    Number(usize),
-    /// Its name in the header, in any case.
-    Name(String),
-}
 
 /// What is known about a file. Whatever is `None` is worked out from its first MiB.
 #[derive(Clone, Debug, Default)]
@@ -74,6 +67,10 @@ impl InputError {
     /// The line, counted from 1.
     pub fn line(&self) -> u64 {
         self.line
+    }
+
+    fn split(SplitError { line, fault }: SplitError) -> Self {
+        Self { line, problem: Problem::Split(fault) }
     }
 }
 
@@ -129,14 +126,8 @@ enum Problem {
         "this row repeats the header, as if two files were joined; remove it, or load every line with --no-header"
     )]
     HeaderAgain,
-    #[error(
-        "a quoted field goes on after its closing quote; if quotes are part of the data, use --no-quotes"
-    )]
-    StrayQuote,
-    #[error("a quote is opened and never closed; if quotes are part of the data, use --no-quotes")]
-    OpenQuote,
-    #[error("this row has more than {RECORD_BYTES_MAX} bytes or {COLUMNS_MAX} columns")]
-    TooLong,
+    #[error(transparent)]
+    Split(Fault),
 }
 
 /// One key and its value.
@@ -167,8 +158,7 @@ impl<'a> Reader<'a> {
     /// Reads the start of `source` and works out what `format` leaves open.
     pub fn new(source: impl Read + 'a, format: &Format) -> Result<Self, InputError> {
         let at_start = |problem| InputError { line: 1, problem };
-        let mut text =
-            DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
+        let mut text = downstack_text::decoded(source);
         let mut start = Vec::new();
         text.by_ref()
             .take(SAMPLE_BYTES as u64)
@@ -177,7 +167,7 @@ impl<'a> Reader<'a> {
         if format.delimiter.is_none() {
             check_is_text(&start).map_err(at_start)?;
         }
-        let (newline, mut is_whole) = (detect::newline(&start), start.len() < SAMPLE_BYTES);
+        let (newline, mut is_whole) = (downstack_text::newline(&start), start.len() < SAMPLE_BYTES);
         if !(Sample { bytes: &start, is_whole, first_line: 1 }).is_enough(newline) {
             let more = text.by_ref().take(RECORD_BYTES_MAX as u64).read_to_end(&mut start);
             is_whole = more.map_err(|it| at_start(Problem::Io(it)))? < RECORD_BYTES_MAX;
@@ -243,7 +233,7 @@ impl<'a> Reader<'a> {
             Records::new(BufReader::with_capacity(BUFFER_BYTES, source), dialect, first_line);
         let mut record = Record::default();
         if header.is_some() {
-            records.next(&mut record)?;
+            records.next(&mut record).map_err(InputError::split)?;
         }
         let doubts_quotes = dialect.delimiter == b'\t' && format.quotes.is_none();
         Ok(Self { records, record, header, columns, notes, doubts_quotes, noted_quotes: false })
@@ -256,7 +246,7 @@ impl<'a> Reader<'a> {
 
     /// The next row. Blank lines, and rows whose columns are all blank, are passed over.
     pub fn next_row(&mut self) -> Result<Option<Row<'_>>, InputError> {
-        if !self.records.next(&mut self.record)? {
+        if !self.records.next(&mut self.record).map_err(InputError::split)? {
             return Ok(None);
         }
         let (record, Columns { key, value, count, .. }) = (&self.record, self.columns);
@@ -290,8 +280,5 @@ fn check_is_text(start: &[u8]) -> Result<(), Problem> {
     if let Some((_, what)) = OTHER_FORMATS.iter().find(|(magic, _)| start.starts_with(magic)) {
         return Err(Problem::OtherFormat(what));
     }
-    let (pairs, _) = start.as_chunks::<2>();
-    let alternates =
-        |zero: usize| pairs.iter().take(16).all(|pair| pair[zero] == 0 && pair[1 - zero] != 0);
-    if pairs.len() >= 4 && (alternates(0) || alternates(1)) { Err(Problem::Utf16) } else { Ok(()) }
+    if downstack_text::is_bare_utf16(start) { Err(Problem::Utf16) } else { Ok(()) }
 }

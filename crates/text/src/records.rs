@@ -5,69 +5,102 @@
 
 use std::io::BufRead;
 
-use super::{InputError, Problem};
-use crate::VALUE_BYTES_MAX;
+/// The most bytes in a record.
+pub const RECORD_BYTES_MAX: usize = 17 << 20;
+const COLUMNS_MAX: usize = 16_384;
 
-/// Room for the longest value, and for other columns beside it.
-pub(super) const RECORD_BYTES_MAX: usize = VALUE_BYTES_MAX + (1 << 20);
-pub(super) const COLUMNS_MAX: usize = 16_384;
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Dialect {
-    pub(super) delimiter: u8,
-    /// A line feed, or a carriage return where the first line ends in one alone.
-    pub(super) newline: u8,
-    pub(super) quotes: bool,
-    /// Whether spaces around a field, and outside its quotes, are dropped.
-    pub(super) trim: bool,
+/// Why a record could not be read.
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    /// The source failed.
+    #[error("{0}")]
+    Io(std::io::Error),
+    /// Something follows a closing quote.
+    #[error(
+        "a quoted field goes on after its closing quote; if quotes are part of the data, use --no-quotes"
+    )]
+    StrayQuote,
+    /// There is no closing quote.
+    #[error("a quote is opened and never closed; if quotes are part of the data, use --no-quotes")]
+    OpenQuote,
+    /// A limit was passed.
+    #[error("this row has more than {RECORD_BYTES_MAX} bytes or {COLUMNS_MAX} columns")]
+    TooLong,
 }
 
+/// A [`Fault`], and where.
+#[derive(Debug)]
+pub struct SplitError {
+    /// The line on which the record starts.
+    pub line: u64,
+    /// What is wrong.
+    pub fault: Fault,
+}
+
+/// How a text is laid out.
+#[derive(Clone, Copy, Debug)]
+pub struct Dialect {
+    /// What separates fields. If it is the newline, each line is one field.
+    pub delimiter: u8,
+    /// A line feed, or a carriage return where the first line ends in one alone.
+    pub newline: u8,
+    /// Whether a field that starts with `"` is quoted.
+    pub quotes: bool,
+    /// Whether spaces around a field, and outside its quotes, are dropped.
+    pub trim: bool,
+}
+
+/// One row.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Record {
+pub struct Record {
     /// Where it starts.
-    pub(super) line: u64,
-    pub(super) has_quotes: bool,
+    pub line: u64,
+    /// Whether any field was quoted.
+    pub has_quotes: bool,
     bytes: Vec<u8>,
     ends: Vec<usize>,
 }
 
 impl Record {
-    pub(super) fn len(&self) -> usize {
+    /// How many fields it has.
+    #[expect(clippy::len_without_is_empty, reason = "a record that has been read has a field")]
+    pub fn len(&self) -> usize {
         self.ends.len()
     }
 
     /// Its length without the empty fields at its end, which spreadsheets add.
-    pub(super) fn filled_len(&self) -> usize {
+    pub fn filled_len(&self) -> usize {
         (0..self.len())
             .rposition(|index| !self.field(index).trim_ascii().is_empty())
             .map_or(0, |last| last + 1)
     }
 
-    pub(super) fn fields(&self) -> impl Iterator<Item = &[u8]> + Clone {
+    /// The fields that [`Self::filled_len`] counts.
+    pub fn fields(&self) -> impl Iterator<Item = &[u8]> + Clone {
         (0..self.filled_len()).map(|index| self.field(index))
     }
 
     /// Empty if there is no such field.
-    pub(super) fn field(&self, index: usize) -> &[u8] {
+    pub fn field(&self, index: usize) -> &[u8] {
         let Some(&end) = self.ends.get(index) else { return &[] };
         &self.bytes[index.checked_sub(1).map_or(0, |before| self.ends[before])..end]
     }
 
     /// Ends an unquoted field, or a quoted one that reached to `quoted_to`.
-    fn end_field(&mut self, quoted_to: Option<usize>, trim: bool) -> Result<(), Problem> {
+    fn end_field(&mut self, quoted_to: Option<usize>, trim: bool) -> Result<(), Fault> {
         let start = quoted_to.unwrap_or(self.ends.last().copied().unwrap_or(0));
         while trim && self.bytes.len() > start && self.bytes.last() == Some(&b' ') {
             self.bytes.pop();
         }
         if quoted_to.is_some_and(|end| end < self.bytes.len()) {
-            return Err(Problem::StrayQuote);
+            return Err(Fault::StrayQuote);
         }
         self.ends.push(self.bytes.len());
-        if self.ends.len() > COLUMNS_MAX { Err(Problem::TooLong) } else { Ok(()) }
+        if self.ends.len() > COLUMNS_MAX { Err(Fault::TooLong) } else { Ok(()) }
     }
 
     /// Ends the last field, without the carriage returns before a line feed.
-    fn end(&mut self, quoted_to: Option<usize>, trim: bool) -> Result<(), Problem> {
+    fn end(&mut self, quoted_to: Option<usize>, trim: bool) -> Result<(), Fault> {
         let start = quoted_to.unwrap_or(self.ends.last().copied().unwrap_or(0));
         while self.bytes.len() > start && self.bytes.last() == Some(&b'\r') {
             self.bytes.pop();
@@ -86,7 +119,8 @@ enum State {
     Quote,
 }
 
-pub(super) struct Records<R> {
+/// Reads one record at a time.
+pub struct Records<R> {
     source: R,
     dialect: Dialect,
     /// The line that the next byte is on.
@@ -94,18 +128,19 @@ pub(super) struct Records<R> {
 }
 
 impl<R: BufRead> Records<R> {
-    pub(super) fn new(source: R, dialect: Dialect, first_line: u64) -> Self {
+    /// `first_line` is the number of the line that `source` starts on.
+    pub fn new(source: R, dialect: Dialect, first_line: u64) -> Self {
         Self { source, dialect, line: first_line }
     }
 
     /// Reads the next record that is not blank, or returns false.
-    pub(super) fn next(&mut self, record: &mut Record) -> Result<bool, InputError> {
+    pub fn next(&mut self, record: &mut Record) -> Result<bool, SplitError> {
         loop {
             (record.line, record.has_quotes) = (self.line, false);
             record.bytes.clear();
             record.ends.clear();
             let more =
-                self.read(record).map_err(|problem| InputError { line: record.line, problem })?;
+                self.read(record).map_err(|fault| SplitError { line: record.line, fault })?;
             if record.filled_len() > 0 || !more {
                 return Ok(record.filled_len() > 0);
             }
@@ -113,11 +148,11 @@ impl<R: BufRead> Records<R> {
     }
 
     /// Returns false if the text ended before a newline did.
-    fn read(&mut self, record: &mut Record) -> Result<bool, Problem> {
+    fn read(&mut self, record: &mut Record) -> Result<bool, Fault> {
         let Dialect { delimiter, newline, quotes, trim } = self.dialect;
         let mut state = State::FieldStart;
         loop {
-            let chunk = self.source.fill_buf().map_err(Problem::Io)?;
+            let chunk = self.source.fill_buf().map_err(Fault::Io)?;
             let mut used = 0;
             while let Some(&byte) = chunk.get(used) {
                 used += 1;
@@ -162,9 +197,9 @@ impl<R: BufRead> Records<R> {
             self.source.consume(used);
             match state {
                 State::Quoted if used == 0 || record.bytes.len() > RECORD_BYTES_MAX => {
-                    return Err(Problem::OpenQuote);
+                    return Err(Fault::OpenQuote);
                 }
-                _ if record.bytes.len() > RECORD_BYTES_MAX => return Err(Problem::TooLong),
+                _ if record.bytes.len() > RECORD_BYTES_MAX => return Err(Fault::TooLong),
                 _ if used > 0 => {}
                 State::Quote => return record.end(Some(record.bytes.len()), trim).map(|()| false),
                 State::Plain(quoted_to) => return record.end(quoted_to, trim).map(|()| false),

@@ -1,0 +1,88 @@
+//! `downstack policy`.
+
+use std::fmt::Write;
+
+use anyhow::Result;
+use downstack_policy::eviction::{About, Parameter};
+use serde_json::{Value, json};
+
+use crate::Verdict;
+use crate::output::Output;
+
+const LINE_CHARS_MAX: usize = 80;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Say what each policy helps and hurts, and what parameters it has
+    List,
+}
+
+impl Command {
+    pub(crate) fn run(self, output: Output) -> Result<Verdict> {
+        match self {
+            Self::List => list(output)?,
+        }
+        Ok(Verdict::Yes)
+    }
+}
+
+fn list(output: Output) -> Result<()> {
+    let filter = &downstack_eviction::admission::ABOUT;
+    let kinds = [
+        ("policy", downstack_sim::policies()),
+        ("filter", vec![filter]),
+        ("reference", downstack_sim::references()),
+    ];
+    let (mut values, mut text) = (Vec::new(), String::new());
+    for (kind, about) in
+        kinds.iter().flat_map(|(kind, abouts)| abouts.iter().map(move |&about| (*kind, about)))
+    {
+        values.push(as_json(kind, about));
+        writeln!(
+            text,
+            "{}{}",
+            about.name(),
+            if kind == "reference" { " (only in the simulator)" } else { "" }
+        )?;
+        text += &wrapped("  ", about.rule());
+        text += &wrapped("  Helps: ", about.helps());
+        text += &wrapped("  Hurts: ", about.hurts());
+        // Every policy has the filter's parameter, which is described once.
+        for parameter in about
+            .parameters()
+            .iter()
+            .filter(|it| kind == "filter" || !filter.parameters().contains(it))
+        {
+            let (min, max) = parameter.range().into_inner();
+            let lead =
+                format!("  {}={}  ", parameter.name(), parameter.number_of(parameter.default()));
+            text += &wrapped(&lead, &format!("{} From {min} to {max}.", parameter.help()));
+        }
+        text.push('\n');
+    }
+    text += "Set parameters like this: s3fifo:small=0.2:ghost=0.5";
+    Ok(output.result(&values, text)?)
+}
+
+fn as_json(kind: &str, about: &About) -> Value {
+    let parameter = |it: &Parameter| {
+        let (min, max) = it.range().into_inner();
+        let default = it.number_of(it.default());
+        json!({"name": it.name(), "default": default, "min": min, "max": max, "whole": it.is_whole(), "help": it.help()})
+    };
+    let parameters: Vec<_> = about.parameters().iter().map(parameter).collect();
+    json!({"name": about.name(), "kind": kind, "rule": about.rule(), "helps": about.helps(), "hurts": about.hurts(), "parameters": parameters})
+}
+
+/// `text` after `lead`, in lines that are indented as far. Nothing if there is no text.
+fn wrapped(lead: &str, text: &str) -> String {
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split_whitespace() {
+        match lines.last_mut() {
+            Some(line) if line.len() + word.len() < LINE_CHARS_MAX => *line += &format!(" {word}"),
+            Some(_) => lines.push(" ".repeat(lead.len()) + word),
+            None => lines.push(format!("{lead}{word}")),
+        }
+    }
+    lines.into_iter().map(|line| line + "\n").collect()
+}

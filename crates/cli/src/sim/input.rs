@@ -1,0 +1,189 @@
+//! The flags that say where a trace is and how to read it.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use downstack_control::{Size, Spec};
+use downstack_sim::{Column, Format, ReadOptions, Trace};
+
+use crate::flags::{column, delimiter};
+use crate::output::{Progress, Unit, note};
+
+const READING: &str = "Reading the trace";
+const COLUMNS: &str = "Text and its columns (by name, or by number from 1)";
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// A trace, plain or compressed with zstd, gzip or xz; - is standard input
+    #[arg(required_unless_present = "generate", conflicts_with = "generate")]
+    trace: Option<PathBuf>,
+    /// Make one up: zipf, uniform, loop, ycsb-a to ycsb-f or get-scan, with settings as in
+    /// zipf:pages=1e5:accesses=1e6:theta=0.99:seed=1
+    #[arg(long, value_name = "WORKLOAD", conflicts_with_all = ["format", "layout", "no_split"])]
+    generate: Option<Spec>,
+    /// txt, csv, arc, cache2k, oracle-general, vscsi, twitter or msr [default: recognised]
+    #[arg(long, help_heading = READING)]
+    format: Option<Format>,
+    /// The size of a page, for block requests and for --size
+    #[arg(long, default_value = "4KiB", value_name = "SIZE", help_heading = READING)]
+    pub(super) page_size: Size,
+    /// Take a block request as one access to its address, whatever its length
+    #[arg(long, help_heading = READING)]
+    no_split: bool,
+    /// Leave out the writes
+    #[arg(long, help_heading = READING)]
+    reads_only: bool,
+    /// Stop after this many accesses
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..), help_heading = READING)]
+    limit: Option<u64>,
+    #[command(flatten)]
+    layout: Layout,
+}
+
+#[derive(clap::Args)]
+#[group(id = "layout", multiple = true)]
+struct Layout {
+    /// What separates the columns: one character, `tab` or `space` [default: detected]
+    #[arg(long, value_name = "CHAR", value_parser = delimiter, help_heading = COLUMNS)]
+    delimiter: Option<u8>,
+    /// The first row names the columns [default: detected]
+    #[arg(long, conflicts_with = "no_header", help_heading = COLUMNS)]
+    header: bool,
+    /// The first row is data
+    #[arg(long, help_heading = COLUMNS)]
+    no_header: bool,
+    /// Quotes are part of the data
+    #[arg(long, help_heading = COLUMNS)]
+    no_quotes: bool,
+    /// Pass over this many lines at the start
+    #[arg(long, value_name = "N", help_heading = COLUMNS)]
+    skip_lines: Option<u64>,
+    /// The ids of objects or pages
+    #[arg(long, value_name = "COLUMN", value_parser = column, help_heading = COLUMNS)]
+    id_column: Option<Column>,
+    /// The addresses of block I/O
+    #[arg(long, value_name = "COLUMN", value_parser = column, help_heading = COLUMNS)]
+    offset_column: Option<Column>,
+    /// How many bytes an address counts [default: 512 for lbn, lba and sector; 1 for offset]
+    #[arg(long, value_name = "SIZE", help_heading = COLUMNS)]
+    offset_unit: Option<Size>,
+    /// The lengths of block I/O, in bytes
+    #[arg(long, value_name = "COLUMN", value_parser = column, help_heading = COLUMNS)]
+    size_column: Option<Column>,
+    /// Which disk or file an id or address is in; there can be several
+    #[arg(long, value_name = "COLUMN", value_parser = column, value_delimiter = ',', help_heading = COLUMNS)]
+    volume_column: Vec<Column>,
+    /// Whether it is a read or a write, for --reads-only
+    #[arg(long, value_name = "COLUMN", value_parser = column, help_heading = COLUMNS)]
+    op_column: Option<Column>,
+    /// The class of the work, from 0 to 15, for get-scan and the admission filter
+    #[arg(long, value_name = "COLUMN", value_parser = column, help_heading = COLUMNS)]
+    class_column: Option<Column>,
+}
+
+/// A trace that is ready to be read.
+pub(super) struct Input {
+    pub(super) name: String,
+    origin: Origin,
+    options: ReadOptions,
+    has_noted: bool,
+}
+
+enum Origin {
+    File(File),
+    Generator(Spec),
+}
+
+impl Flags {
+    pub(super) fn open(self) -> Result<Input> {
+        let (layout, mut options) = (self.layout, ReadOptions::default());
+        (options.format, options.page_size, options.split) =
+            (self.format, self.page_size.0, !self.no_split);
+        (options.reads_only, options.limit) = (self.reads_only, self.limit);
+        (options.delimiter, options.quotes) = (layout.delimiter, !layout.no_quotes);
+        options.header = (layout.header || layout.no_header).then_some(layout.header);
+        options.skip_lines = layout.skip_lines.unwrap_or(0);
+        (options.id_column, options.offset_column) = (layout.id_column, layout.offset_column);
+        options.offset_unit = layout.offset_unit.map(|size| size.0);
+        (options.size_column, options.volume_columns) = (layout.size_column, layout.volume_column);
+        (options.op_column, options.class_column) = (layout.op_column, layout.class_column);
+        options.check()?;
+
+        let (name, origin) = match (self.generate, self.trace.unwrap_or_default()) {
+            (Some(spec), _) => (spec.to_string(), Origin::Generator(spec)),
+            (None, path) if path.as_os_str() == "-" => (
+                "standard input".into(),
+                Origin::File(io::stdin().as_fd().try_clone_to_owned()?.into()),
+            ),
+            (None, path) => {
+                let name = path.display().to_string();
+                let file = File::open(&path).with_context(|| name.clone())?;
+                ensure!(!file.metadata()?.is_dir(), "{name} is a folder");
+                options.hint = Format::of_name(&name);
+                (name, Origin::File(file))
+            }
+        };
+        Ok(Input { name, origin, options, has_noted: false })
+    }
+}
+
+impl Input {
+    /// Whether writing to `path` would destroy it.
+    pub(super) fn is_at(&self, path: &Path) -> bool {
+        let Origin::File(file) = &self.origin else { return false };
+        let identity = |it: io::Result<std::fs::Metadata>| {
+            it.ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()))
+        };
+        identity(file.metadata()).is_some_and(|ours| Some(ours) == identity(path.metadata()))
+    }
+
+    /// Makes sure that it can be read twice, which a pipe cannot.
+    pub(super) fn keep(&mut self) -> Result<()> {
+        if let Origin::File(file) = &mut self.origin
+            && !file.metadata()?.is_file()
+        {
+            let progress = Progress::new("copying", Unit::Bytes, None);
+            let copied = tempfile::tempfile().and_then(|mut copy| {
+                io::copy(&mut progress.bar.wrap_read(&*file), &mut copy)?;
+                copy.rewind().map(|()| copy)
+            });
+            *file = copied
+                .context("these sizes need the trace twice, and it cannot be copied to $TMPDIR")?;
+        }
+        Ok(())
+    }
+
+    /// Reads it from its start, with progress, and passes on its notes.
+    pub(super) fn read<T>(
+        &mut self,
+        stage: &'static str,
+        work: impl FnOnce(&mut Trace<'_>) -> Result<T, downstack_sim::Error>,
+    ) -> Result<T> {
+        let (result, notes) = match &self.origin {
+            Origin::Generator(spec) => {
+                let _progress = Progress::new(stage, Unit::Nothing, None);
+                (work(&mut Trace::generate(spec)?.filtered(&self.options)), Vec::new())
+            }
+            Origin::File(file) => {
+                let len = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+                let (progress, start) =
+                    (Progress::new(stage, Unit::Bytes, len), (&*file).stream_position());
+                let opened = Trace::open(progress.bar.wrap_read(file), &self.options);
+                let mut trace = opened.with_context(|| self.name.clone())?;
+                let result = work(&mut trace);
+                if let (Some(_), Ok(start)) = (len, start) {
+                    (&*file).seek(io::SeekFrom::Start(start))?;
+                }
+                (result, trace.notes().to_vec())
+            }
+        };
+        if !std::mem::replace(&mut self.has_noted, true) {
+            notes.iter().for_each(|text| note(format_args!("{}: {text}", self.name)));
+        }
+        result.with_context(|| self.name.clone())
+    }
+}

@@ -1,0 +1,98 @@
+//! The policies that can be simulated, by name.
+
+use downstack_eviction::Visitor;
+use downstack_policy::eviction::runtime::Engine;
+use downstack_policy::eviction::runtime::abi::Setup;
+use downstack_policy::eviction::{About, Policy};
+
+use crate::linux::Linux;
+use crate::{Access, Failure};
+
+pub(crate) const BELADY: About = About::new(
+    "belady",
+    "Evicts what will be needed last. It knows the future, so no policy can miss less.",
+);
+
+/// How many accesses ahead a page's bucket is fetched, and half as many its node.
+const LOOKAHEAD: usize = 16;
+/// Tables of fewer nodes stay in the processor's cache without that.
+const PREFETCH_NODES_MIN: u32 = 16_384;
+
+/// A cache under some policy.
+pub(crate) trait Replay: Send {
+    /// Returns the number of misses.
+    fn replay(&mut self, accesses: &[Access]) -> Result<u64, Failure>;
+}
+
+struct Running<P: Policy> {
+    engine: Engine<P>,
+    prefetches: bool,
+}
+
+impl<P: Policy<Data: Send> + Send> Replay for Running<P> {
+    fn replay(&mut self, accesses: &[Access]) -> Result<u64, Failure> {
+        let mut misses = 0;
+        for (index, access) in accesses.iter().enumerate() {
+            if self.prefetches
+                && let Some(ahead) = accesses.get(index..=index + LOOKAHEAD)
+            {
+                self.engine.expect(ahead[LOOKAHEAD / 2].key(), ahead[LOOKAHEAD].key());
+            }
+            if !self.engine.request(access.key(), access.class()) {
+                misses += 1;
+                match self.engine.counts() {
+                    counts if counts.bad_victims | counts.stalls | counts.untracked == 0 => {}
+                    counts if counts.bad_victims > 0 => return Err(Failure::BadVictim),
+                    counts if counts.stalls > 0 => return Err(Failure::Stalled),
+                    _ => return Err(Failure::Crowded),
+                }
+            }
+        }
+        Ok(misses)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Entry {
+    pub(crate) about: &'static About,
+    pub(crate) start: fn(&Setup) -> Result<Box<dyn Replay>, Failure>,
+}
+
+impl Entry {
+    pub(crate) fn of<P: Policy<Data: Send> + Send + 'static>() -> Self {
+        let start = |setup: &Setup| -> Result<Box<dyn Replay>, Failure> {
+            let engine = Engine::<P>::new(setup).map_err(|_| Failure::NoMemory)?;
+            Ok(Box::new(Running { engine, prefetches: setup.tables.nodes >= PREFETCH_NODES_MIN }))
+        };
+        Self { about: const { &P::ABOUT }, start }
+    }
+}
+
+struct Entries(Vec<Entry>);
+
+impl Visitor for Entries {
+    fn visit<P: Policy<Data: Send> + Send + 'static>(&mut self) {
+        self.0.push(Entry::of::<P>());
+    }
+}
+
+fn shipped() -> Vec<Entry> {
+    let mut entries = Entries(Vec::new());
+    downstack_eviction::each(&mut entries);
+    entries.0
+}
+
+/// All but `belady`, which is not a [`Policy`].
+pub(crate) fn entries() -> impl Iterator<Item = Entry> {
+    shipped().into_iter().chain([Entry::of::<Linux>()])
+}
+
+/// The policies that the agent can run too.
+pub fn policies() -> Vec<&'static About> {
+    shipped().iter().map(|entry| entry.about).collect()
+}
+
+/// Those that exist only here, to be compared with.
+pub fn references() -> Vec<&'static About> {
+    vec![&Linux::ABOUT, &BELADY]
+}

@@ -1,0 +1,154 @@
+//! Miss-ratio curves, as SVG.
+
+use downstack_control::Size;
+use plotters::coord::ranged1d::{DefaultFormatting, KeyPointHint};
+use plotters::coord::types::RangedCoordf64;
+use plotters::prelude::*;
+
+use crate::{Error, Outcome};
+
+const WIDTH: u32 = 960;
+const HEIGHT_MIN: u32 = 560;
+const LEGEND_ROW: u32 = 22;
+const FONT: &str = "sans-serif";
+const SIZE_LABELS_MAX: f64 = 10.0;
+const TITLE_CHARS_MAX: usize = 70;
+/// Paul Tol's muted and vibrant colours, which stay apart for the colour-blind.
+const COLOURS: [u32; 11] = [
+    0x0077bb, 0xee7733, 0x009988, 0xcc3311, 0x33bbee, 0xaa4499, 0x999933, 0x332288, 0xee3377,
+    0x117733, 0x882255,
+];
+
+struct Curve<'a> {
+    policy: &'a str,
+    /// The logarithm of the size, and the miss ratio in percent.
+    points: Vec<(f64, f64)>,
+}
+
+/// Draws a curve for each policy. Sizes are on a logarithmic scale, and labelled in bytes if
+/// `page_bytes` is given.
+pub fn plot(title: &str, outcomes: &[Outcome], page_bytes: Option<u64>) -> Result<String, Error> {
+    let mut curves: Vec<Curve<'_>> = Vec::new();
+    for outcome in outcomes {
+        let Ok(misses) = outcome.misses else { continue };
+        let point =
+            ((outcome.pages as f64).log2(), 100.0 * misses as f64 / outcome.accesses as f64);
+        match curves.iter_mut().find(|curve| curve.policy == outcome.policy) {
+            Some(curve) => curve.points.push(point),
+            None => curves.push(Curve { policy: &outcome.policy, points: vec![point] }),
+        }
+    }
+    curves.iter_mut().for_each(|curve| curve.points.sort_by(|a, b| a.0.total_cmp(&b.0)));
+    // XML cannot hold most control characters, even as entities.
+    let printable = |it: char| {
+        if it.is_control() || it >= '\u{fffe}' && it <= '\u{ffff}' { '\u{fffd}' } else { it }
+    };
+    let title: String = title.chars().map(printable).take(TITLE_CHARS_MAX).collect();
+    let mut svg = String::new();
+    draw(&mut svg, &title, &curves, page_bytes)
+        .map_err(|error| Error::Unsuitable(format!("cannot draw the plot: {error}")))?;
+    Ok(svg)
+}
+
+/// A scale whose labels are at given places.
+struct Axis(RangedCoordf64, Vec<f64>);
+
+impl Ranged for Axis {
+    type FormatOption = DefaultFormatting;
+    type ValueType = f64;
+
+    fn map(&self, value: &f64, limit: (i32, i32)) -> i32 {
+        self.0.map(value, limit)
+    }
+
+    fn key_points<Hint: KeyPointHint>(&self, hint: Hint) -> Vec<f64> {
+        if hint.weight().allow_light_points() { Vec::new() } else { self.1.clone() }
+    }
+
+    fn range(&self) -> std::ops::Range<f64> {
+        self.0.range()
+    }
+}
+
+/// The sizes that were tried, without those whose labels would touch.
+fn size_axis(curves: &[Curve<'_>]) -> Axis {
+    let mut sizes: Vec<f64> =
+        curves.iter().flat_map(|curve| &curve.points).map(|point| point.0).collect();
+    sizes.sort_by(f64::total_cmp);
+    let (least, most) =
+        (sizes.first().copied().unwrap_or(0.0), sizes.last().copied().unwrap_or(0.0));
+    sizes.dedup_by(|size, kept| *size - *kept <= (most - least) / SIZE_LABELS_MAX * 0.9);
+    let margin = ((most - least) / 25.0).max(0.01);
+    Axis((least - margin..most + margin).into(), sizes)
+}
+
+fn style(index: usize, policy: &str) -> RGBColor {
+    let [_, red, green, blue] = match policy {
+        "belady" => 0x999999,
+        "linux" => 0,
+        _ => COLOURS[index % COLOURS.len()],
+    }
+    .to_be_bytes();
+    RGBColor(red, green, blue)
+}
+
+/// Curves often lie on one another, so they differ in their marks too.
+fn mark<C: Clone + 'static, B: DrawingBackend>(
+    index: usize,
+    at: C,
+    colour: RGBColor,
+) -> DynElement<'static, B, C> {
+    match index % 4 {
+        0 => Circle::new(at, 3, colour.filled()).into_dyn(),
+        1 => TriangleMarker::new(at, 5, colour.filled()).into_dyn(),
+        2 => Cross::new(at, 4, colour.stroke_width(2)).into_dyn(),
+        _ => Circle::new(at, 5, colour.stroke_width(1)).into_dyn(),
+    }
+}
+
+fn draw(
+    svg: &mut String,
+    title: &str,
+    curves: &[Curve<'_>],
+    page_bytes: Option<u64>,
+) -> Result<(), Box<dyn std::error::Error>> {
+    let longest = curves.iter().map(|curve| curve.policy.len() as u32).max().unwrap_or(0);
+    let size = (
+        WIDTH + 8 * longest.saturating_sub(12),
+        HEIGHT_MIN.max(LEGEND_ROW * (curves.len() as u32 + 4)),
+    );
+    let page = SVGBackend::with_string(svg, size).into_drawing_area();
+    page.fill(&WHITE)?;
+    let (area, legend) = page.split_horizontally(WIDTH - 160);
+    let highest =
+        curves.iter().flat_map(|curve| &curve.points).map(|point| point.1).fold(0.0, f64::max);
+    let mut chart = ChartBuilder::on(&area)
+        .caption(title, (FONT, 22))
+        .margin(16)
+        .x_label_area_size(48)
+        .y_label_area_size(64)
+        .build_cartesian_2d(size_axis(curves), 0.0..highest * 1.04)?;
+    let size_label = |log: &f64| match (log.exp2().round() as u64, page_bytes) {
+        (pages, Some(bytes)) => Size(pages * bytes).to_string(),
+        (pages, None) => pages.to_string(),
+    };
+    chart
+        .configure_mesh()
+        .max_light_lines(0)
+        .bold_line_style(BLACK.mix(0.1))
+        .label_style((FONT, 16))
+        .x_desc(if page_bytes.is_some() { "Cache size" } else { "Cache size, in pages" })
+        .y_desc("Miss ratio")
+        .x_label_formatter(&size_label)
+        .y_label_formatter(&|percent| format!("{}%", (percent * 1e6).round() / 1e6))
+        .draw()?;
+    for (index, Curve { policy, points }) in curves.iter().enumerate() {
+        let (colour, y) = (style(index, policy), 60 + (LEGEND_ROW as usize * index) as i32);
+        chart.draw_series(LineSeries::new(points.iter().copied(), colour.stroke_width(2)))?;
+        chart.draw_series(points.iter().map(|&point| mark(index, point, colour)))?;
+        legend.draw(&PathElement::new([(0, y), (28, y)], colour.stroke_width(2)))?;
+        legend.draw(&mark(index, (14, y), colour))?;
+        legend.draw(&Text::new(*policy, (36, y - 6), (FONT, 16)))?;
+    }
+    Ok(page.present()?)
+}

@@ -1,0 +1,224 @@
+//! A trace: requests from a file or a generator, as a stream of accesses to pages.
+
+mod binary;
+mod columns;
+mod layout;
+mod open;
+mod options;
+mod text;
+
+use std::io::Read;
+
+use downstack_control::Spec;
+use downstack_policy::eviction::{Class, Key};
+
+pub(crate) use self::binary::OracleGeneral;
+pub use self::options::{Format, ReadOptions};
+use crate::Error;
+
+/// The most pages that one request may span: 4 GiB. A damaged length would otherwise take days.
+const REQUEST_PAGES_MAX: u64 = 1 << 20;
+const SECTOR_BYTES: u64 = 512;
+
+/// One use of one page. An object of a trace that has no blocks counts as one page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access {
+    page: u64,
+    file: u32,
+    class: Class,
+}
+
+impl Access {
+    /// Which page.
+    #[inline]
+    pub fn key(&self) -> Key {
+        Key { file: self.file, page: self.page }
+    }
+
+    /// The kind of work that used it.
+    #[inline]
+    pub fn class(&self) -> Class {
+        self.class
+    }
+
+    /// Well mixed, and the same in every run.
+    #[inline]
+    pub(crate) fn hash(&self) -> u64 {
+        xxhash_rust::xxh3::xxh3_64_with_seed(&self.page.to_le_bytes(), self.file.into())
+    }
+}
+
+/// A use of some pages in a row.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Request {
+    pub(crate) first: Key,
+    pub(crate) pages: u32,
+    pub(crate) class: Class,
+    pub(crate) is_write: bool,
+    /// These are only carried through a conversion. They are 0 if the trace does not say.
+    pub(crate) seconds: u32,
+    pub(crate) object_bytes: u32,
+}
+
+impl Request {
+    pub(crate) fn page(first: Key) -> Self {
+        Self { first, pages: 1, ..Self::default() }
+    }
+
+    /// `pages` pages from `first`.
+    fn run(first: Key, pages: u64) -> Result<Self, String> {
+        if pages > REQUEST_PAGES_MAX {
+            return Err(format!(
+                "this request spans {pages} pages, and the most is {REQUEST_PAGES_MAX}"
+            ));
+        }
+        match first.page.checked_add(pages) {
+            Some(_) => Ok(Self { pages: pages as u32, ..Self::page(first) }),
+            None => Err("this request ends beyond the last page that there can be".into()),
+        }
+    }
+
+    pub(crate) fn accesses(self) -> impl Iterator<Item = Access> {
+        let Self { first: Key { file, page }, class, .. } = self;
+        (0..u64::from(self.pages)).map(move |index| Access { page: page + index, file, class })
+    }
+}
+
+/// Turns block I/O into requests.
+#[derive(Clone, Copy)]
+struct Splitter {
+    page_bytes: u64,
+    splits: bool,
+}
+
+impl Splitter {
+    fn note(self) -> Option<String> {
+        let size = downstack_control::Size(self.page_bytes);
+        let note = format!(
+            "block requests are split into pages of {size} (with --no-split, each is one id)"
+        );
+        self.splits.then_some(note)
+    }
+
+    /// For `bytes` at `address`, which counts `unit` bytes.
+    fn request(self, volume: u32, address: u64, unit: u64, bytes: u64) -> Result<Request, String> {
+        if !self.splits {
+            let object_bytes = bytes.try_into().unwrap_or(u32::MAX);
+            return Ok(Request {
+                object_bytes,
+                ..Request::page(Key { file: volume, page: address })
+            });
+        }
+        let range =
+            address.checked_mul(unit).and_then(|start| Some((start, start.checked_add(bytes)?)));
+        let (start, end) = range.ok_or("this request ends beyond 16 EiB")?;
+        let first = start / self.page_bytes;
+        let pages = if bytes == 0 { 0 } else { end.div_ceil(self.page_bytes) - first };
+        let request = Request::run(Key { file: volume, page: first }, pages)?;
+        Ok(Request { object_bytes: self.page_bytes as u32, ..request })
+    }
+}
+
+/// Where requests come from.
+pub(crate) trait Source: Send {
+    /// Adds some to `requests`, or none if there are no more.
+    fn read(&mut self, requests: &mut Vec<Request>, notes: &mut Vec<String>) -> Result<(), Error>;
+}
+
+/// About how many requests a [`Source`] gives at once.
+pub(crate) const BATCH: usize = 2048;
+
+/// A stream of accesses. It holds little memory, however long it is.
+pub struct Trace<'a> {
+    source: Box<dyn Source + 'a>,
+    format: Option<Format>,
+    batch: Vec<Request>,
+    taken: usize,
+    reads_only: bool,
+    /// How many more accesses may be given.
+    left: u64,
+    notes: Vec<String>,
+}
+
+impl<'a> Trace<'a> {
+    /// Reads the start of `source`, and works out what `options` leaves open.
+    pub fn open(source: impl Read + Send + 'a, options: &ReadOptions) -> Result<Self, Error> {
+        let mut notes = Vec::new();
+        let (source, format) = open::open(Box::new(source), options, &mut notes)?;
+        Ok(Self { format: Some(format), notes, ..Self::of(source).filtered(options) })
+    }
+
+    /// A seeded workload, such as `zipf:pages=1e6:theta=0.8`. docs/simulator.md lists them.
+    pub fn generate(spec: &Spec) -> Result<Self, Error> {
+        Ok(Self::of(Box::new(crate::generate::Generator::new(spec)?)))
+    }
+
+    /// Applies the options that suit a generator too: `reads_only` and `limit`.
+    pub fn filtered(self, options: &ReadOptions) -> Self {
+        Self { reads_only: options.reads_only, left: options.limit.unwrap_or(u64::MAX), ..self }
+    }
+
+    fn of(source: Box<dyn Source + 'a>) -> Self {
+        let (batch, notes) = (Vec::new(), Vec::new());
+        Self { source, format: None, batch, taken: 0, reads_only: false, left: u64::MAX, notes }
+    }
+
+    /// The file's format, as it was given or recognised.
+    pub fn format(&self) -> Option<Format> {
+        self.format
+    }
+
+    /// What has been decided so far that the user may want to know.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// Empties `accesses` and fills it with at least `count`, or with all that are left.
+    pub fn fill(&mut self, accesses: &mut Vec<Access>, count: usize) -> Result<(), Error> {
+        accesses.clear();
+        while accesses.len() < count
+            && let Some(request) = self.next_request()?
+        {
+            accesses.extend(request.accesses());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn next_request(&mut self) -> Result<Option<Request>, Error> {
+        while self.left > 0 {
+            let Some(&request) = self.batch.get(self.taken) else {
+                self.refill()?;
+                continue;
+            };
+            self.taken += 1;
+            if request.pages > 0 && !(self.reads_only && request.is_write) {
+                let pages = self.left.min(request.pages.into());
+                self.left -= pages;
+                return Ok(Some(Request { pages: pages as u32, ..request }));
+            }
+        }
+        Ok(None)
+    }
+
+    #[cold]
+    fn refill(&mut self) -> Result<(), Error> {
+        self.batch.clear();
+        self.taken = 0;
+        self.source.read(&mut self.batch, &mut self.notes)?;
+        if self.batch.is_empty() {
+            self.left = 0;
+        }
+        Ok(())
+    }
+}
+
+/// Whether a SCSI command writes, if it moves blocks at all: READ and WRITE (6), (10), (12) and
+/// (16), and WRITE AND VERIFY.
+fn scsi_writes(opcode: u16) -> Option<bool> {
+    match opcode {
+        0x08 | 0x28 | 0xa8 | 0x88 => Some(false),
+        0x0a | 0x2a | 0xaa | 0x8a | 0x2e | 0xae | 0x8e => Some(true),
+        _ => None,
+    }
+}

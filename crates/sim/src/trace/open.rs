@@ -1,0 +1,133 @@
+//! Undoes compression, and tells text from the binary formats.
+
+use std::io::{self, BufReader, Cursor, Read};
+
+use super::binary::{self, Binary};
+use super::text::Text;
+use super::{Format, ReadOptions, Source};
+use crate::Error;
+
+pub(super) type Input<'a> = Box<dyn Read + Send + 'a>;
+
+pub(super) const BUFFER_BYTES: usize = 128 << 10;
+/// A whole number of records of each binary format.
+const SAMPLE_BYTES: usize = 480 * 32;
+/// That of `zstd --long=31`, with which some public traces are packed.
+const ZSTD_WINDOW_LOG_MAX: u32 = 31;
+const OTHER_FORMATS: [(usize, &[u8], &str); 6] = [
+    (4, b"1AY&SY", "compressed with bzip2"),
+    (0, b"\x04\x22\x4d\x18", "compressed with lz4"),
+    (0, b"PK\x03\x04", "a zip archive or an Excel workbook"),
+    (0, b"\xd0\xcf\x11\xe0", "an old Excel workbook"),
+    (0, b"PAR1\x15", "a Parquet file"),
+    (257, b"ustar", "a tar archive"),
+];
+
+pub(super) fn open<'a>(
+    input: Input<'a>,
+    options: &ReadOptions,
+    notes: &mut Vec<String>,
+) -> Result<(Box<dyn Source + 'a>, Format), Error> {
+    let splitter = options.splitter()?;
+    let (start, input) = peek(decompressed(input)?, SAMPLE_BYTES)?;
+    let is_at = |at: usize, magic| start.get(at..).is_some_and(|it| it.starts_with(magic));
+    if let Some((.., what)) = OTHER_FORMATS.iter().find(|(at, magic, _)| is_at(*at, magic)) {
+        return Err(Error::offset(
+            0,
+            format!("this is {what}; unpack it, or pipe it in with - as the trace"),
+        ));
+    }
+    let format = match options.format {
+        Some(format) if format.is_binary() => Some(format),
+        _ if is_text(&start) => None,
+        _ if downstack_text::is_bare_utf16(&start) && is_text(&without_zeros(&start)) => {
+            let problem = "this looks like UTF-16 without a byte-order mark; save it as UTF-8";
+            return Err(Error::line(1, problem));
+        }
+        Some(format) => {
+            return Err(Error::offset(
+                0,
+                format!("this is not text, so --format {format} does not fit"),
+            ));
+        }
+        None => Some(binary::recognise(&start, options.hint)?),
+    };
+    match format {
+        Some(format) => {
+            let is_text = !start.is_empty() && is_text(&start);
+            if is_text && start.contains(&b'\n') {
+                return Err(Error::offset(
+                    0,
+                    format!("this is text, so --format {format} does not fit"),
+                ));
+            }
+            Ok((Box::new(Binary::new(input, format, &start, splitter, options, notes)?), format))
+        }
+        None => {
+            let text = Text::new(input, splitter, options, notes)?;
+            let format = text.format();
+            Ok((Box::new(text), format))
+        }
+    }
+}
+
+/// The first bytes, and a reader that still has them.
+fn peek<'a>(mut input: Input<'a>, len: usize) -> Result<(Vec<u8>, Input<'a>), Error> {
+    let mut start = Vec::new();
+    match input.by_ref().take(len as u64).read_to_end(&mut start) {
+        Ok(_) => Ok((start.clone(), Box::new(Cursor::new(start).chain(input)))),
+        Err(error) => Err(Error::offset(start.len() as u64, error.to_string())),
+    }
+}
+
+fn decompressed(input: Input<'_>) -> Result<Input<'_>, Error> {
+    let (magic, input) = peek(input, 6)?;
+    let buffered = |input| BufReader::with_capacity(BUFFER_BYTES, input);
+    let (codec, inner): (_, Input<'_>) = match magic[..] {
+        [0x1f, 0x8b, 0x08, ..] => {
+            ("gzip", Box::new(flate2::bufread::MultiGzDecoder::new(buffered(input))))
+        }
+        // pzstd starts with a frame that is to be skipped.
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, 4, 0] => {
+            let mut decoder = zstd::Decoder::with_buffer(buffered(input))?;
+            decoder.window_log_max(ZSTD_WINDOW_LOG_MAX)?;
+            ("zstd", Box::new(decoder))
+        }
+        [0xfd, b'7', b'z', b'X', b'Z', 0] => {
+            ("xz", Box::new(lzma_rust2::XzReader::new(buffered(input), true)))
+        }
+        _ => return Ok(input),
+    };
+    Ok(Box::new(Decompressed { codec, inner }))
+}
+
+/// Says what a decoder's errors are about.
+struct Decompressed<'a> {
+    codec: &'static str,
+    inner: Input<'a>,
+}
+
+impl Read for Decompressed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.inner.read(buffer).map_err(|error| match error.raw_os_error() {
+            Some(_) => error,
+            None => io::Error::other(format!(
+                "the {} data is cut short or damaged ({error}); --limit reads only what comes before",
+                self.codec
+            )),
+        })
+    }
+}
+
+fn is_text(start: &[u8]) -> bool {
+    let is_marked_utf16 = start.starts_with(b"\xff\xfe") || start.starts_with(b"\xfe\xff");
+    // A binary record can start with those bytes, and is then sure to have a pair of zeros.
+    if is_marked_utf16 && !start.as_chunks::<2>().0.contains(&[0, 0]) {
+        return true;
+    }
+    !start.iter().any(|byte| matches!(byte, 0..=8 | 0x0e..=0x19))
+}
+
+fn without_zeros(start: &[u8]) -> Vec<u8> {
+    start.iter().copied().filter(|&byte| byte != 0).collect()
+}

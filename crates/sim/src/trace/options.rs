@@ -1,0 +1,166 @@
+//! What can be said about a trace's file.
+
+use std::{fmt, str::FromStr};
+
+use downstack_text::Column;
+
+use super::Splitter;
+use crate::Error;
+
+const PAGE_BYTES: std::ops::RangeInclusive<u64> = 512..=1 << 30;
+
+/// A trace's format. docs/simulator.md gives the layouts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// One id a line, as in the LIRS traces.
+    Txt,
+    /// Columns, with any delimiter.
+    Csv,
+    /// Runs of blocks, as in the ARC paper's traces.
+    Arc,
+    /// Big-endian ids of 32 bits.
+    Cache2k,
+    /// libCacheSim's records of 24 bytes.
+    OracleGeneral,
+    /// VMware's SCSI traces, versions 1 and 2.
+    Vscsi,
+    /// Twitter's cache traces.
+    Twitter,
+    /// The MSR Cambridge block traces.
+    Msr,
+}
+
+const NAMES: [(Format, &str); 8] = [
+    (Format::Txt, "txt"),
+    (Format::Csv, "csv"),
+    (Format::Arc, "arc"),
+    (Format::Cache2k, "cache2k"),
+    (Format::OracleGeneral, "oracle-general"),
+    (Format::Vscsi, "vscsi"),
+    (Format::Twitter, "twitter"),
+    (Format::Msr, "msr"),
+];
+
+impl Format {
+    /// The format that a file's name suggests, as `w1.oracleGeneral.bin.zst` does.
+    pub fn of_name(name: &str) -> Option<Self> {
+        let parts = name.rsplit('/').next()?.split('.').skip(1);
+        parts.filter_map(|part| part.parse().ok()).last()
+    }
+
+    pub(super) fn is_binary(self) -> bool {
+        matches!(self, Self::Cache2k | Self::OracleGeneral | Self::Vscsi)
+    }
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let lower = text.to_ascii_lowercase();
+        let name = match lower.as_str() {
+            "oraclegeneral" => "oracle-general",
+            "lirs" => "txt",
+            "lis" => "arc",
+            "tsv" => "csv",
+            name => name,
+        };
+        let found = NAMES.iter().find(|(_, known)| *known == name);
+        found.map(|it| it.0).ok_or_else(|| Error::unknown("format", text, NAMES.map(|it| it.1)))
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(NAMES.iter().find(|(format, _)| format == self).map_or("", |it| it.1))
+    }
+}
+
+/// What is known about a file. Whatever is `None` is worked out from its start.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ReadOptions {
+    /// Its format.
+    pub format: Option<Format>,
+    /// What its name suggests. It counts only where the contents leave a doubt.
+    pub hint: Option<Format>,
+    /// The size of the pages that block requests are split into.
+    pub page_size: u64,
+    /// Whether they are split. If not, a request is one access, whose id is its address.
+    pub split: bool,
+    /// Whether writes are left out.
+    pub reads_only: bool,
+    /// How many accesses are read, at most.
+    pub limit: Option<u64>,
+    /// The byte between columns. A space stands for any run of spaces.
+    pub delimiter: Option<u8>,
+    /// Whether the first row names the columns.
+    pub header: Option<bool>,
+    /// Whether a field that starts with `"` is quoted.
+    pub quotes: bool,
+    /// Lines to pass over at the start, such as a title.
+    pub skip_lines: u64,
+    /// The column of ids, for a trace of objects or pages.
+    pub id_column: Option<Column>,
+    /// The column of addresses, for block I/O.
+    pub offset_column: Option<Column>,
+    /// How many bytes an address counts.
+    pub offset_unit: Option<u64>,
+    /// The column of lengths in bytes.
+    pub size_column: Option<Column>,
+    /// The columns that say which disk or file an id or address is in.
+    pub volume_columns: Vec<Column>,
+    /// The column that tells reads from writes.
+    pub op_column: Option<Column>,
+    /// The column of classes, from 0 to 15.
+    pub class_column: Option<Column>,
+}
+
+impl Default for ReadOptions {
+    fn default() -> Self {
+        Self {
+            format: None,
+            hint: None,
+            page_size: 4096,
+            split: true,
+            reads_only: false,
+            limit: None,
+            delimiter: None,
+            header: None,
+            quotes: true,
+            skip_lines: 0,
+            id_column: None,
+            offset_column: None,
+            offset_unit: None,
+            size_column: None,
+            volume_columns: Vec::new(),
+            op_column: None,
+            class_column: None,
+        }
+    }
+}
+
+impl ReadOptions {
+    /// Refuses numbers that are out of range, as [`Trace::open`](crate::Trace::open) does.
+    pub fn check(&self) -> Result<(), Error> {
+        if !PAGE_BYTES.contains(&self.page_size) {
+            return Err(Error::Range("--page-size is from 512 bytes to 1 GiB".into()));
+        }
+        if self.offset_unit == Some(0) {
+            return Err(Error::Range("--offset-unit is at least 1 byte".into()));
+        }
+        Ok(())
+    }
+
+    pub(super) fn splitter(&self) -> Result<Splitter, Error> {
+        self.check()?;
+        Ok(Splitter { page_bytes: self.page_size, splits: self.split })
+    }
+
+    pub(super) fn columns(&self) -> impl Iterator<Item = &Column> {
+        let Self { id_column, offset_column, size_column, op_column, class_column, .. } = self;
+        let single = [id_column, offset_column, size_column, op_column, class_column];
+        single.into_iter().flatten().chain(&self.volume_columns)
+    }
+}

@@ -1,0 +1,147 @@
+//! A policy's eBPF object, loaded into the kernel.
+
+use std::error::Error;
+use std::os::fd::AsFd;
+
+use aya::maps::Map;
+use aya::programs::{ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun};
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use downstack_policy::eviction::About;
+use downstack_policy::eviction::runtime::abi::{
+    self, BATCH, Counts, Event, Mailbox, Setup, Victim,
+};
+use memmap2::{MmapMut, MmapOptions};
+use object::{Object, ObjectSection};
+use zerocopy::FromBytes;
+
+use crate::verifier;
+
+/// A batch of events may take this many runs for each node, beyond [`RUNS_MIN`]. An engine that
+/// works needs far fewer, even around a policy that has stalled.
+const NODES_PER_RUN: u32 = 8;
+const RUNS_MIN: u32 = 4096;
+
+/// Why a policy could not be loaded or run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LoadError {
+    /// The file is something else, or is for another version.
+    #[error("this is not an eviction policy's object, as `export_policy!` makes one: {0}")]
+    NotAPolicy(&'static str),
+    /// The verifier's reason.
+    #[error("the kernel's verifier refused it: {0}")]
+    Refused(String),
+    /// Any other failure of a system call.
+    #[error("{0}")]
+    Kernel(String),
+    /// The program does not finish with its events.
+    #[error("it has stopped making progress")]
+    Stuck,
+}
+
+impl LoadError {
+    pub(crate) fn kernel(error: impl Error) -> Self {
+        let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
+        Self::Kernel(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+    }
+}
+
+impl From<ProgramError> for LoadError {
+    fn from(error: ProgramError) -> Self {
+        match error {
+            ProgramError::LoadError { io_error, verifier_log } => {
+                match verifier::gist(&verifier_log.to_string()) {
+                    gist if gist.is_empty() => Self::kernel(io_error),
+                    gist => Self::Refused(gist),
+                }
+            }
+            error => Self::kernel(error),
+        }
+    }
+}
+
+/// What a policy's object says of itself.
+pub fn describe(object: &[u8]) -> Result<About, LoadError> {
+    let elf = object::File::parse(object).map_err(|_| LoadError::NotAPolicy("it is not ELF"))?;
+    let section = elf.section_by_name(abi::ABOUT_SECTION).and_then(|section| section.data().ok());
+    let about = section.and_then(|bytes| About::read_from_bytes(bytes).ok());
+    about.ok_or(LoadError::NotAPolicy("it has no description of this version"))
+}
+
+/// A policy in the kernel. It is attached to nothing, and goes when this is dropped.
+pub struct LoadedPolicy {
+    ebpf: Ebpf,
+    mailbox: MmapMut,
+    runs_max: u32,
+}
+
+impl LoadedPolicy {
+    /// Sizes the object's maps, and has the kernel verify it.
+    pub fn load(object: &[u8], setup: &Setup) -> Result<Self, LoadError> {
+        describe(object)?;
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .verifier_log_level(VerifierLogLevel::DEBUG)
+            .map_max_entries(abi::NODES_MAP, setup.tables.nodes)
+            .map_max_entries(abi::BUCKETS_MAP, setup.tables.bucket_pairs)
+            // The copy is aligned.
+            .load(&Vec::from(object))
+            .map_err(LoadError::kernel)?;
+        let program = ebpf.program_mut(abi::PROGRAM).and_then(|it| it.try_into().ok());
+        RawTracePoint::load(program.ok_or(LoadError::NotAPolicy("it has no program"))?)?;
+        let Some(Map::Array(map)) = ebpf.map(abi::MAILBOX_MAP) else {
+            return Err(LoadError::NotAPolicy("it has no mailbox"));
+        };
+        let mut options = MmapOptions::new();
+        #[expect(unsafe_code, reason = "a mapping can change behind its owner")]
+        // SAFETY: only the program shares this memory, and it runs only within `Self::run`, while
+        // no reference into the mapping is alive. Any bytes are a valid `Mailbox`.
+        let mailbox = unsafe { options.len(size_of::<Mailbox>()).map_mut(&map.fd().as_fd()) };
+        let runs_max = RUNS_MIN + setup.tables.nodes / NODES_PER_RUN;
+        let mut policy = Self { mailbox: mailbox.map_err(LoadError::kernel)?, ebpf, runs_max };
+        policy.mailbox().setup = *setup;
+        policy.run()?;
+        Ok(policy)
+    }
+
+    /// Gives it events, and adds the victims that they ask for to `victims`.
+    pub fn handle(&mut self, events: &[Event], victims: &mut Vec<Victim>) -> Result<(), LoadError> {
+        for batch in events.chunks(BATCH) {
+            let mailbox = self.mailbox();
+            mailbox.events[..batch.len()].copy_from_slice(batch);
+            (mailbox.posted, mailbox.taken) = (batch.len() as u32, 0);
+            let mut runs = 0..self.runs_max;
+            while (self.mailbox().taken as usize) < batch.len() {
+                runs.next().ok_or(LoadError::Stuck)?;
+                self.run()?;
+                let mailbox = self.mailbox();
+                let named = std::mem::take(&mut mailbox.named) as usize;
+                victims.extend(mailbox.victims.iter().take(named));
+            }
+        }
+        Ok(())
+    }
+
+    /// What has happened so far.
+    pub fn counts(&self) -> Counts {
+        Mailbox::ref_from_bytes(&self.mailbox).expect("the mapping is one mailbox").counts
+    }
+
+    /// How many instructions the verifier followed, of the million that it allows.
+    pub fn verified_instructions(&self) -> Option<u32> {
+        self.program().info().ok()?.verified_instruction_count()
+    }
+
+    fn mailbox(&mut self) -> &mut Mailbox {
+        Mailbox::mut_from_bytes(&mut self.mailbox).expect("the mapping is one mailbox")
+    }
+
+    fn program(&self) -> &RawTracePoint {
+        let program = self.ebpf.program(abi::PROGRAM).and_then(|it| it.try_into().ok());
+        program.expect("it has been loaded")
+    }
+
+    fn run(&mut self) -> Result<(), LoadError> {
+        Ok(self.program().test_run(RawTracePointRunOptions::new()).map(drop)?)
+    }
+}

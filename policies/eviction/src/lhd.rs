@@ -1,0 +1,175 @@
+//! LHD (Beckmann, Chen and Cidon, NSDI 2018): least hit density.
+//!
+//! Folios are classed by the ages at which they last hit. Each class has histograms of the ages at
+//! which its folios hit and are evicted, and so an estimate, for each age, of the hits still to
+//! come for the time still to be spent. Ages are on a logarithmic scale, where the paper adapts a
+//! linear one, and the arithmetic is in fixed point.
+
+use core::ops::ControlFlow;
+
+use downstack_policy::eviction::{
+    About, Array, Cache, Departure, Folio, List, Parameter, Policy, Value, Values,
+};
+use downstack_policy::repeat;
+use zerocopy::FromZeros;
+
+const RANKED: List = List::new(0);
+/// A few folios are kept whatever their rank, to learn of hits that come late.
+const EXPLORERS: List = List::new(1);
+const CLASSES: usize = 16;
+/// Four to each doubling of the age.
+const BINS: usize = 128;
+/// What one hit or eviction adds to a histogram.
+const EVENT: u32 = 1 << 8;
+
+/// What is known of a folio.
+#[derive(Clone, Copy, FromZeros)]
+pub struct Tag {
+    used_at: u32,
+    class: u8,
+    /// The bin of its age at its last hit, or 0.
+    hit_bin: u8,
+}
+
+#[derive(Clone, Copy, FromZeros)]
+struct Bin {
+    hits: u32,
+    evictions: u32,
+    density: u64,
+}
+
+/// Sums over the bins from some age up.
+#[derive(Clone, Copy, FromZeros)]
+struct Beyond {
+    hits: u64,
+    events: u64,
+    lifetime: u64,
+}
+
+/// The policy `lhd`.
+#[derive(FromZeros)]
+pub struct Lhd {
+    sample: u32,
+    explore: Value,
+    next_class: u32,
+    modelled_at: u64,
+    beyond: Beyond,
+    events: Array<u32, CLASSES>,
+    classes: Array<Array<Bin, BINS>, CLASSES>,
+}
+
+fn bin_of(age: u32) -> u32 {
+    let doublings = (age | 4).ilog2() - 2;
+    doublings * 4 + (age >> doublings)
+}
+
+fn width_of(bin: u32) -> u64 {
+    1 << (bin / 4).saturating_sub(1)
+}
+
+fn age_of(cache: &Cache<Tag>, folio: Folio) -> u32 {
+    (cache.now() as u32).wrapping_sub(cache[folio].used_at)
+}
+
+impl Lhd {
+    fn bin(&mut self, cache: &Cache<Tag>, folio: Folio) -> &mut Bin {
+        let class = cache[folio].class.into();
+        self.events[class] = self.events[class].saturating_add(1);
+        &mut self.classes[class][bin_of(age_of(cache, folio))]
+    }
+
+    fn restart(&self, cache: &mut Cache<Tag>, folio: Folio) {
+        cache[folio].used_at = cache.now() as u32;
+        let has_room = cache.pages(EXPLORERS) < self.explore.of(cache.capacity());
+        if has_room && cache.random().is_multiple_of(32) {
+            cache.push(EXPLORERS, folio);
+        } else if cache.list_of(folio) != Some(RANKED) {
+            cache.push(RANKED, folio);
+        }
+    }
+
+    /// Works out one class's densities, from the greatest age down, and lets its past fade.
+    fn model(&mut self, class: u32, capacity: u64) {
+        let fades = self.events[class] > 4096;
+        if fades {
+            self.events[class] -= self.events[class] / 8;
+        }
+        self.beyond = Beyond::new_zeroed();
+        let horizon = bin_of((capacity * 64).min(u32::MAX.into()) as u32);
+        repeat(BINS as u32, |turn| {
+            let index = BINS as u32 - 1 - turn;
+            let (bin, sum) = (&mut self.classes[class][index], &mut self.beyond);
+            let prior = if index <= horizon { 4 + class } else { 0 };
+            let hits = u64::from(bin.hits) + u64::from(prior);
+            let events = hits + u64::from(bin.evictions);
+            sum.lifetime += (sum.events + events / 2) * width_of(index);
+            sum.hits += hits;
+            sum.events += events;
+            bin.density = (sum.hits << 32).checked_div(sum.lifetime).unwrap_or(0);
+            if fades {
+                bin.hits -= bin.hits.div_ceil(8);
+                bin.evictions -= bin.evictions.div_ceil(8);
+            }
+            ControlFlow::Continue(())
+        });
+    }
+}
+
+impl Policy for Lhd {
+    type Data = Tag;
+
+    const ABOUT: About = About::new(
+        "lhd",
+        "Learns how likely a hit is at each age, and evicts the folio of a sample that promises least for its room.",
+    )
+    .helping("Steady workloads of any shape, loops included.")
+    .hurting("Short or fast-changing workloads, since it must learn. It costs the most processor time.")
+    .with(Parameter::number("sample", 16, 1..=512, "How many folios are compared for each victim."))
+    .with(Parameter::fraction("explore", 0.01, 0.0..=0.5, "The share of the cache that is kept to learn from."));
+
+    fn configure(&mut self, &[sample, explore, ..]: &Values) {
+        (self.sample, self.explore) = (sample.get(), explore);
+    }
+
+    fn added(&mut self, cache: &mut Cache<Tag>, folio: Folio) {
+        self.restart(cache, folio);
+    }
+
+    fn accessed(&mut self, cache: &mut Cache<Tag>, folio: Folio) {
+        let bin = self.bin(cache, folio);
+        bin.hits = bin.hits.saturating_add(EVENT);
+        let (last, before) = (bin_of(age_of(cache, folio)), u32::from(cache[folio].hit_bin));
+        let scale = bin_of((cache.capacity() * 16).min(u32::MAX.into()) as u32);
+        let class = if before == 0 {
+            1 + (scale.saturating_sub(last) / 16).min(2)
+        } else {
+            4 + (scale.saturating_sub(last.max(before)) / 4).min(11)
+        };
+        (cache[folio].class, cache[folio].hit_bin) = (class as u8, last as u8);
+        self.restart(cache, folio);
+    }
+
+    fn evict(&mut self, cache: &mut Cache<Tag>) -> Option<Folio> {
+        if let Some(explorer) = cache.oldest(EXPLORERS)
+            && (u64::from(age_of(cache, explorer)) > cache.capacity() * 64
+                || cache.pages(RANKED) == 0)
+        {
+            return Some(explorer);
+        }
+        cache.lowest(RANKED, self.sample, |cache, folio| {
+            self.classes[cache[folio].class.into()][bin_of(age_of(cache, folio))].density
+        })
+    }
+
+    fn removed(&mut self, cache: &mut Cache<Tag>, folio: Folio, _how: Departure) {
+        let bin = self.bin(cache, folio);
+        bin.evictions = bin.evictions.saturating_add(EVENT);
+    }
+
+    fn tick(&mut self, cache: &mut Cache<Tag>) {
+        if cache.now() - self.modelled_at >= (cache.now() / 256).min(512) {
+            self.model(self.next_class % CLASSES as u32, cache.capacity());
+            (self.next_class, self.modelled_at) = (self.next_class.wrapping_add(1), cache.now());
+        }
+    }
+}

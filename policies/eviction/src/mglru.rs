@@ -1,0 +1,105 @@
+//! Linux's multi-generational LRU, for pages that are read and not mapped.
+//!
+//! A hit only raises a folio's tier. When its generation is the oldest, the folio is promoted if
+//! those evicted from its tier have been coming back more often than those from the first.
+
+use downstack_policy::eviction::{About, Array, Cache, Departure, Folio, Ghosts, List, Policy};
+use zerocopy::FromZeros;
+
+const GENERATIONS: u32 = 4;
+const TIERS: usize = 4;
+const SHADOWS: Ghosts = Ghosts::new(0);
+
+/// What has become of one tier's pages lately.
+#[derive(Clone, Copy, FromZeros)]
+struct Tier {
+    /// Evicted or promoted.
+    judged: u64,
+    refaulted: u64,
+}
+
+/// The policy `mglru`.
+#[derive(FromZeros)]
+pub struct Mglru {
+    oldest: u32,
+    tiers: Array<Tier, TIERS>,
+}
+
+impl Mglru {
+    /// The generation that is this much younger than the oldest.
+    fn generation(&self, younger: u32) -> List {
+        List::new(self.oldest.wrapping_add(younger) % GENERATIONS)
+    }
+
+    /// The feedback controller. A tier that has never lost a folio has shown nothing.
+    fn is_protected(&self, tier: u32) -> bool {
+        let (first, this) = (self.tiers[0], self.tiers[tier]);
+        this.refaulted * (first.judged + 1) > first.refaulted * this.judged
+    }
+
+    /// Retires the oldest generation, and lets the past count for less.
+    fn age(&mut self) {
+        self.oldest = self.oldest.wrapping_add(1);
+        for tier in 0..TIERS as u32 {
+            let Tier { judged, refaulted } = self.tiers[tier];
+            self.tiers[tier] =
+                Tier { judged: judged - judged / 4, refaulted: refaulted - refaulted / 4 };
+        }
+    }
+}
+
+/// By the logarithm of the hits.
+fn tier_of(hits: u8) -> u32 {
+    u32::from(hits >= 1) + u32::from(hits >= 2) + u32::from(hits >= 4)
+}
+
+impl Policy for Mglru {
+    /// Its hits since it joined its generation.
+    type Data = u8;
+
+    const ABOUT: About = About::new(
+        "mglru",
+        "Evicts from the oldest of four generations, sparing folios with hits if their like has been coming back.",
+    )
+    .helping("Mixed workloads. It shows roughly what turning on the kernel's MGLRU would do.")
+    .hurting("Loops larger than the cache, and the start of a workload, before it has feedback.")
+    .with_ghosts();
+
+    fn added(&mut self, cache: &mut Cache<u8>, folio: Folio) {
+        let tier = tier_of(core::mem::take(&mut cache[folio]));
+        if cache.ghost_of(folio).is_some() {
+            self.tiers[tier].refaulted += cache.size(folio);
+        }
+        cache.push(self.generation(1), folio);
+    }
+
+    fn accessed(&mut self, cache: &mut Cache<u8>, folio: Folio) {
+        cache[folio] = cache[folio].saturating_add(1);
+    }
+
+    fn evict(&mut self, cache: &mut Cache<u8>) -> Option<Folio> {
+        let Some(folio) = cache.oldest(self.generation(0)) else {
+            self.age();
+            return None;
+        };
+        let tier = tier_of(cache[folio]);
+        self.tiers[tier].judged += cache.size(folio);
+        if tier == 0 || !self.is_protected(tier) {
+            return Some(folio);
+        }
+        cache[folio] = 0;
+        cache.push(self.generation(tier.max(2)), folio);
+        None
+    }
+
+    fn removed(&mut self, cache: &mut Cache<u8>, folio: Folio, how: Departure) {
+        if how.evicted {
+            cache.remember(SHADOWS, folio);
+            cache.trim(SHADOWS, cache.capacity());
+        }
+    }
+
+    fn survived(&mut self, cache: &mut Cache<u8>, folio: Folio, _from: List) {
+        cache.push(self.generation(1), folio);
+    }
+}
