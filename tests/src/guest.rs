@@ -51,6 +51,16 @@ impl Guest {
         Self { share: crate::scratch_dir(), _turn: turn }
     }
 
+    /// Runs the tests of this program whose names have `filter`, which must be some and must pass.
+    pub fn run_tests(&self, filter: &str, options: &[&str]) {
+        let mut guest = Command::new(in_tests("guest-run"));
+        guest.args(["--timeout", TIMEOUT_SECONDS]).args(options);
+        guest.args(["--", "env", "DOWNSTACK_BINARIES_BUILT=1"]);
+        guest.arg(std::env::current_exe().expect("the test has a path"));
+        let ran = crate::Ran::of(guest.args(["--ignored", filter]), b"");
+        assert!(ran.code == Some(0) && !ran.out.contains(" 0 passed"), "{}{}", ran.out, ran.err);
+    }
+
     /// Runs `script`, which must succeed. When it says `ask WORD`, it waits for `answer(WORD)`.
     pub fn run(&self, script: &str, options: &[&str], mut answer: impl FnMut(&str)) {
         let mut guest = Command::new(in_tests("guest-run"));

@@ -1,5 +1,6 @@
 //! What the tests that span crates, processes and kernels share. They are in `tests/all`.
 
+pub mod events;
 pub mod guest;
 mod process;
 mod proxy;

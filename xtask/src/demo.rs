@@ -1,7 +1,8 @@
 //! `cargo xtask demo`.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
@@ -12,6 +13,19 @@ const DEPTH: u32 = 32;
 /// Memory is taken only as it is written, so the namespace can be far larger than any store.
 const ROOM_PER_FILE_BYTE: u64 = 8;
 const ROOM_BYTES_MIN: u64 = 1 << 30;
+
+const POLICIES: [&str; 6] = ["linux", "mru", "lfu", "s3fifo", "get-scan", "belady"];
+const WORKLOADS: [(&str, &str); 3] = [
+    ("ten scans of 140 MiB", "loop:pages=35840:accesses=358400"),
+    ("skewed reads of 1 GiB", "zipf:pages=262144:accesses=1e6"),
+    ("the same beside a scan", "get-scan:pages=262144:accesses=1e6"),
+];
+
+#[derive(serde::Deserialize)]
+struct Outcome {
+    accesses: f64,
+    misses: f64,
+}
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -92,8 +106,36 @@ impl Args {
                 "\nThis store fits in one node, so there is no round trip to save. Try a larger file."
             );
         }
-        Ok(())
+        compare_policies(&programs)
     }
+}
+
+fn compare_policies(programs: &Path) -> Result<()> {
+    println!(
+        "\n5. Simulating a page cache of 100 MiB under each eviction policy. The share of reads that miss:\n"
+    );
+    let policies = POLICIES.join(",");
+    println!("{:32}{}", "", POLICIES.map(|name| format!("{name:>9}")).concat());
+    for (name, workload) in WORKLOADS {
+        let mut sim = Command::new(programs.join("downstack"));
+        sim.args([
+            "sim",
+            "--json",
+            "--size",
+            "100MiB",
+            "--policy",
+            &policies,
+            "--generate",
+            workload,
+        ]);
+        let outcomes: Vec<Outcome> = serde_json::from_str(&sim.read()?)?;
+        let ratios = outcomes.iter().map(|it| format!("{:8.1}%", 100.0 * it.misses / it.accesses));
+        println!("{name:32}{}", ratios.collect::<String>());
+    }
+    println!(
+        "\nlinux models the kernel, and belady knows the future. For your own trace: downstack sim FILE"
+    );
+    Ok(())
 }
 
 /// A row for a figure of which less is better.

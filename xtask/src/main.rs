@@ -1,9 +1,11 @@
 //! `cargo xtask`: the demo, the tests, the benchmarks, the fuzzers and the eBPF build.
 
 mod bench;
+mod bench_sim;
 mod bpf;
 mod demo;
 mod fuzz;
+mod new_policy;
 mod rig;
 mod shell;
 mod test;
@@ -15,12 +17,16 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Start a target, load a store, and compare lookups with pushdown and without
+    /// Start a target, load a store, compare lookups with pushdown and without, and compare policies
     Demo(demo::Args),
     /// Run the lints and every test that this machine allows
     Test(test::Args),
     /// Measure pushdown against plain reads, as docs/performance.md does
     Bench(bench::Args),
+    /// Measure the simulator against libCacheSim, as docs/performance.md does
+    BenchSim(bench_sim::Args),
+    /// Start an eviction policy of your own
+    NewPolicy(new_policy::Args),
     /// Run a fuzzer
     Fuzz(fuzz::Args),
     /// Build the committed eBPF objects from their Rust source
@@ -36,6 +42,8 @@ fn main() -> ExitCode {
         Task::Demo(args) => args.run(),
         Task::Test(args) => args.run(),
         Task::Bench(args) => args.run(),
+        Task::BenchSim(args) => args.run(),
+        Task::NewPolicy(args) => args.run(),
         Task::Fuzz(args) => args.run(),
         Task::BuildBpf { check: true } => bpf::check(),
         Task::BuildBpf { check: false } => bpf::build(),

@@ -20,7 +20,7 @@ struct Group {
 const GROUPS: [Group; 4] = [
     Group {
         module: "needs_corpus",
-        what: "the eBPF conformance vectors",
+        what: "the eBPF conformance vectors and the public traces",
         needs_root: false,
         programs: &[],
         variable: Some("DOWNSTACK_CORPUS"),
@@ -34,7 +34,7 @@ const GROUPS: [Group; 4] = [
     },
     Group {
         module: "needs_root",
-        what: "the comparison with the kernel's eBPF, and real disks that fill and stall",
+        what: "the comparisons with the kernel's eBPF, and real disks that fill and stall",
         needs_root: true,
         programs: &[
             ("mkfs.ext4", "e2fsprogs"),
@@ -46,7 +46,7 @@ const GROUPS: [Group; 4] = [
     },
     Group {
         module: "needs_guest",
-        what: "Linux's own NVMe host and target, from Debian's kernel package, in QEMU",
+        what: "Linux's own NVMe host, target and verifier, from Debian's kernel package, in QEMU",
         needs_root: true,
         programs: &[
             ("apt-get", "apt"),

@@ -41,7 +41,7 @@ pub fn plot(title: &str, outcomes: &[Outcome], page_bytes: Option<u64>) -> Resul
     curves.iter_mut().for_each(|curve| curve.points.sort_by(|a, b| a.0.total_cmp(&b.0)));
     // XML cannot hold most control characters, even as entities.
     let printable = |it: char| {
-        if it.is_control() || it >= '\u{fffe}' && it <= '\u{ffff}' { '\u{fffd}' } else { it }
+        if it.is_control() || matches!(it, '\u{fffe}' | '\u{ffff}') { '\u{fffd}' } else { it }
     };
     let title: String = title.chars().map(printable).take(TITLE_CHARS_MAX).collect();
     let mut svg = String::new();

@@ -21,6 +21,10 @@ const CLASSES: usize = 16;
 const BINS: usize = 128;
 /// What one hit or eviction adds to a histogram.
 const EVENT: u32 = 1 << 8;
+/// Nothing is expected of a folio that has waited while the cache was read this many times.
+const HORIZON: u64 = 16;
+/// A class's past fades once it has this many more events than the cache has pages.
+const MEMORY_MIN: u64 = 512;
 
 /// What is known of a folio.
 #[derive(Clone, Copy, FromZeros)]
@@ -67,6 +71,10 @@ fn width_of(bin: u32) -> u64 {
     1 << (bin / 4).saturating_sub(1)
 }
 
+fn horizon_of(capacity: u64) -> u32 {
+    bin_of((capacity * HORIZON).min(u32::MAX.into()) as u32)
+}
+
 fn age_of(cache: &Cache<Tag>, folio: Folio) -> u32 {
     (cache.now() as u32).wrapping_sub(cache[folio].used_at)
 }
@@ -90,18 +98,19 @@ impl Lhd {
 
     /// Works out one class's densities, from the greatest age down, and lets its past fade.
     fn model(&mut self, class: u32, capacity: u64) {
-        let fades = self.events[class] > 4096;
+        let fades = u64::from(self.events[class]) > MEMORY_MIN + capacity;
         if fades {
             self.events[class] -= self.events[class] / 8;
         }
         self.beyond = Beyond::new_zeroed();
-        let horizon = bin_of((capacity * 64).min(u32::MAX.into()) as u32);
+        let horizon = horizon_of(capacity);
         repeat(BINS as u32, |turn| {
             let index = BINS as u32 - 1 - turn;
             let (bin, sum) = (&mut self.classes[class][index], &mut self.beyond);
-            let prior = if index <= horizon { 4 + class } else { 0 };
-            let hits = u64::from(bin.hits) + u64::from(prior);
-            let events = hits + u64::from(bin.evictions);
+            // Until there is evidence, the young and those that have hit are thought the best.
+            let prior = if index <= horizon { EVENT / 16 } else { 0 };
+            let hits = u64::from(bin.hits) + u64::from(prior * (1 + class));
+            let events = hits + u64::from(bin.evictions) + u64::from(prior * 4);
             sum.lifetime += (sum.events + events / 2) * width_of(index);
             sum.hits += hits;
             sum.events += events;
@@ -139,7 +148,7 @@ impl Policy for Lhd {
         let bin = self.bin(cache, folio);
         bin.hits = bin.hits.saturating_add(EVENT);
         let (last, before) = (bin_of(age_of(cache, folio)), u32::from(cache[folio].hit_bin));
-        let scale = bin_of((cache.capacity() * 16).min(u32::MAX.into()) as u32);
+        let scale = horizon_of(cache.capacity());
         let class = if before == 0 {
             1 + (scale.saturating_sub(last) / 16).min(2)
         } else {
@@ -151,7 +160,7 @@ impl Policy for Lhd {
 
     fn evict(&mut self, cache: &mut Cache<Tag>) -> Option<Folio> {
         if let Some(explorer) = cache.oldest(EXPLORERS)
-            && (u64::from(age_of(cache, explorer)) > cache.capacity() * 64
+            && (u64::from(age_of(cache, explorer)) > cache.capacity() * HORIZON * 4
                 || cache.pages(RANKED) == 0)
         {
             return Some(explorer);

@@ -1,4 +1,4 @@
-//! Tests of the target, the client, the store and the programs together.
+//! Tests of the libraries and the programs together.
 //!
 //! A module whose name starts with `needs_` is ignored until `cargo xtask test` has found what it
 //! needs.
@@ -17,6 +17,9 @@ mod import;
 mod loading;
 mod needs_guest;
 mod needs_root;
+mod policies;
 mod pushdown;
+mod simulator;
 mod store;
+mod traces;
 mod transport;

@@ -133,7 +133,9 @@ impl Sample<'_> {
             }
             rows.retain(|row| !is_comment(row));
             let widths = || rows.iter().map(Record::len);
-            if widths().filter(|&width| width > 1).count() * 2 > rows.len() {
+            let splits_header = delimiter != b' '
+                && rows.first().is_some_and(|row| row.len() > 1 && columns::is_named(row));
+            if splits_header || widths().filter(|&width| width > 1).count() * 2 > rows.len() {
                 fits.push((delimiter, widths().min() == widths().max(), rows[0].line));
             }
         }

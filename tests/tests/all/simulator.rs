@@ -1,0 +1,285 @@
+//! `downstack sim` and its library: the policies' results, sizes, sampling and output.
+
+use std::fs;
+
+use downstack_policy::eviction::{About, Cache, Folio, List, Policy};
+use downstack_sim::{Failure, Plan, Survey, Trace};
+use downstack_tests::{downstack, scratch_dir};
+use serde_json::json;
+
+fn misses(words: &str, input: &[u8]) -> Vec<u64> {
+    let rows = downstack(&format!("sim --json {words}"), input).json();
+    rows.as_array().unwrap().iter().map(|row| row["misses"].as_u64().unwrap()).collect()
+}
+
+#[test]
+fn a_small_trace_gives_the_counts_worked_out_on_paper() {
+    let ran = downstack("sim - --policy fifo,lru,belady --pages 2,1 --json", b"1\n2\n1\n3\n1\n");
+    let row = |policy, pages, misses| json!({"policy": policy, "pages": pages, "accesses": 5, "misses": misses});
+    let expected = [("fifo", 4), ("lru", 3), ("belady", 3)]
+        .map(|(name, misses)| [row(name, 2, misses), row(name, 1, 5)]);
+    assert_eq!(ran.json(), json!(expected.concat()));
+    let csv = downstack("sim - -p s3fifo:small=0.5,ghost=1 --size 8KiB --csv", b"1\n1\n").success();
+    assert_eq!(
+        csv,
+        "policy,pages,accesses,misses,miss_ratio\ns3fifo:small=0.5:ghost=1,2,2,1,0.500000\n"
+    );
+}
+
+#[test]
+fn each_policy_helps_what_it_says_that_it_helps() {
+    let gain = |workload: &str, pages: u32, policy: &str| {
+        let both =
+            misses(&format!("--generate {workload} --pages {pages} --policy linux,{policy}"), b"");
+        1.0 - both[1] as f64 / both[0] as f64
+    };
+    assert!(gain("loop:pages=1000:accesses=1e4", 700, "mru") > 0.62);
+    assert!(gain("loop:pages=1000:accesses=1e5", 700, "lhd") > 0.55);
+    for policy in ["s3fifo", "lfu", "arc", "sieve", "lhd"] {
+        assert!(gain("zipf:pages=2e4:accesses=5e5", 2000, policy) > 0.05, "{policy}");
+    }
+    let scans = "--generate get-scan:pages=2e4:accesses=3e5 --pages 2000";
+    let [lfu, get_scan, lru, filtered, mglru] =
+        misses(&format!("{scans} -p lfu,get-scan,lru,lru:filter=1,mglru"), b"")[..]
+    else {
+        panic!()
+    };
+    assert!(
+        get_scan < lfu && filtered < lru && mglru < lru,
+        "{lfu} {get_scan} {lru} {filtered} {mglru}"
+    );
+}
+
+#[test]
+fn mru_lets_go_of_a_loop_that_has_ended() {
+    let laps = |first: u32, pages: u32, laps: usize| {
+        (first..first + pages).map(|page| format!("{page}\n")).collect::<String>().repeat(laps)
+    };
+    let trace = laps(0, 1000, 3) + &laps(5000, 500, 30);
+    let [lru, mru, pure] = misses("- --pages 700 -p lru,mru,mru:patience=0", trace.as_bytes())[..]
+    else {
+        panic!()
+    };
+    assert!(mru <= lru && pure > 4 * lru, "{lru} {mru} {pure}");
+}
+
+#[test]
+fn the_results_do_not_depend_on_the_threads_but_do_on_the_seed() {
+    for workload in ["zipf", "uniform", "ycsb-a", "ycsb-d", "ycsb-e", "ycsb-f", "get-scan"] {
+        let run = |seed, threads| {
+            let words = format!(
+                "--generate {workload}:pages=5000:accesses=140000:seed={seed} --threads {threads}"
+            );
+            misses(&format!("{words} -p lru,lhd,belady --size 5%,20%"), b"")
+        };
+        assert!(run(1, 1) == run(1, 8) && run(1, 1) != run(2, 1), "{workload}");
+    }
+}
+
+#[test]
+fn generators_have_the_shape_that_they_claim() {
+    let info = |words: &str, key: &str| {
+        downstack(&format!("trace info --json --generate {words}"), b"").json()[key]
+            .as_f64()
+            .unwrap()
+    };
+    for (mix, reads) in [("a", 0.5), ("b", 0.95), ("c", 1.0), ("d", 0.95), ("f", 2.0 / 3.0)] {
+        assert!(
+            (info(&format!("ycsb-{mix}:accesses=1e5 --reads-only"), "accesses") / 1e5 - reads)
+                .abs()
+                < 0.01,
+            "{mix}"
+        );
+    }
+    assert_eq!(info("zipf:pages=300:theta=0.5", "distinct"), 300.0);
+    // A cache of a quarter of the pages misses three times in four.
+    assert!(
+        misses("--generate uniform:pages=400:accesses=1e5 --pages 100 -p lru", b"")[0]
+            .abs_diff(75_000)
+            < 500
+    );
+}
+
+#[test]
+fn percentages_are_of_the_distinct_pages_even_from_a_pipe_and_under_a_limit() {
+    let trace: String = (0..1000).map(|page| format!("{page}\n")).collect();
+    let pages = |words: &str| {
+        downstack(&format!("sim - -p lru --json {words}"), trace.as_bytes()).json()[0]["pages"]
+            .as_u64()
+    };
+    assert_eq!(
+        [pages("--size 10%"), pages("--size 10% --limit 50"), pages("--size 0.001%")],
+        [100, 5, 1].map(Some)
+    );
+    assert_eq!(misses("- -p s3fifo --size 4TiB", trace.as_bytes()), [1000]);
+}
+
+#[test]
+fn a_long_trace_is_counted_closely_from_a_sample() {
+    let survey =
+        Survey::of(&mut Trace::generate(&"loop:pages=4e6:accesses=4e6".parse().unwrap()).unwrap())
+            .unwrap();
+    assert!(!survey.is_exact && survey.distinct.abs_diff(4_000_000) < 12_000, "{survey:?}");
+}
+
+#[test]
+fn sampling_is_close_and_says_that_it_was_used() {
+    let words = "--generate zipf:pages=2e5:accesses=1e6 --pages 20000 -p lru,s3fifo,belady";
+    for (whole, sampled) in
+        misses(words, b"").into_iter().zip(misses(&format!("{words} --sample 10%"), b""))
+    {
+        assert!(whole.abs_diff(sampled) < 10_000, "{whole} {sampled}");
+    }
+    let ran = downstack(&format!("sim {words} --sample 0.1 --json"), b"");
+    assert!(ran.err.contains("sampling 10% of the pages"));
+    assert_eq!(ran.json()[0]["sample"], 0.1);
+}
+
+/// With 0 it panics, with 1 it stalls, and with 2 it names a folio that is on no list.
+#[derive(zerocopy::FromZeros)]
+struct Faulty<const HOW: u8>;
+
+impl<const HOW: u8> Policy for Faulty<HOW> {
+    type Data = ();
+    const ABOUT: About = About::new("faulty", "");
+
+    fn added(&mut self, cache: &mut Cache<()>, folio: Folio) {
+        cache.push(List::new(0), folio);
+    }
+
+    fn evict(&mut self, cache: &mut Cache<()>) -> Option<Folio> {
+        assert!(HOW != 0, "on purpose");
+        cache.oldest(List::new(0)).filter(|_| HOW == 2).inspect(|&folio| cache.discard(folio))
+    }
+}
+
+#[test]
+fn a_policy_that_fails_does_not_lose_the_others() {
+    let spec = "faulty".parse().unwrap();
+    let plan = Plan::new(&["lru".parse().unwrap()], &[5]).unwrap();
+    let plan = plan
+        .with::<Faulty<0>>(&spec)
+        .unwrap()
+        .with::<Faulty<1>>(&spec)
+        .unwrap()
+        .with::<Faulty<2>>(&spec)
+        .unwrap();
+    let outcomes = plan
+        .run(&mut Trace::generate(&"loop:pages=9:accesses=99".parse().unwrap()).unwrap())
+        .unwrap();
+    let expected = [
+        Ok(99),
+        Err(Failure::Panicked("on purpose".into())),
+        Err(Failure::Stalled),
+        Err(Failure::BadVictim),
+    ];
+    assert_eq!(Vec::from_iter(outcomes.into_iter().map(|it| it.misses)), expected);
+}
+
+#[test]
+fn mistakes_in_the_flags_are_named() {
+    for (words, message) in [
+        ("--policy lur", "there is no policy \"lur\"; there are fifo, lru,"),
+        ("--policy s3fifo:small=20", "s3fifo:small is a number from 0.001 to 0.999, not 20"),
+        ("--policy admission", "lru:filter=1"),
+        ("--pages 0", "a cache has from 1 to"),
+        ("--size 1000", "is less than a page"),
+        ("--size 0%", "a percentage is above 0"),
+        ("--page-size 0 --size 1MiB", "--page-size is from 512"),
+        ("--sample 2", "--sample is from"),
+        ("--plot /no/such/folder/a.svg", "cannot write /no/such/folder/a.svg"),
+    ] {
+        downstack(&format!("sim - {words}"), b"1\n").fails_with(message);
+    }
+    downstack("sim --generate zipf:pages=0", b"").fails_with("zipf:pages is a whole number from 1");
+    downstack("sim --generate loop:theta=1", b"").fails_with("loop has no parameter \"theta\"");
+}
+
+#[test]
+fn the_plot_has_a_curve_for_each_policy_and_keeps_a_name_as_text() {
+    let folder = scratch_dir();
+    let (trace, plot) = (folder.path().join("<b>&.txt"), folder.path().join("plot.svg"));
+    fs::write(&trace, "1\n2\n1\n3\n1\n").unwrap();
+    let words = format!("sim {} -p lru,belady --pages 1,2,3 --plot", trace.display());
+    downstack(&format!("{words} {}", plot.display()), b"").success();
+    let svg = fs::read_to_string(plot).unwrap();
+    assert!(
+        svg.contains("&lt;b&gt;&amp;.txt") && svg.contains("\nlru\n") && svg.contains("\nbelady\n")
+    );
+    downstack(&format!("{words} {}", trace.display()), b"").fails_with("is the trace itself");
+    let full = downstack(&format!("{words} /dev/full"), b"");
+    assert!(
+        full.code == Some(2) && full.out.contains("belady") && full.err.contains("No space left")
+    );
+}
+
+#[test]
+fn the_list_describes_every_policy() {
+    let list = downstack("policy list --json", b"").json();
+    for about in downstack_sim::policies() {
+        let entry = list.as_array().unwrap().iter().find(|it| it["name"] == about.name()).unwrap();
+        assert!(entry["helps"] != "" && entry["hurts"] != "", "{entry}");
+    }
+    assert!(downstack("policy list", b"").success().contains("small=0.1  The small queue's share"));
+}
+
+mod needs_corpus {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    fn path(name: &str) -> String {
+        format!("{}/traces/{name}", std::env::var("DOWNSTACK_CORPUS").unwrap())
+    }
+
+    #[test]
+    #[ignore = "needs DOWNSTACK_CORPUS"]
+    fn misses_match_those_of_libcachesim() {
+        let points_worse = [
+            ("fifo", 0.0),
+            ("lru", 0.0),
+            ("clock", 0.0),
+            ("sieve", 0.0),
+            ("belady", 0.0),
+            ("s3fifo", 0.5),
+            ("arc", 0.5),
+            ("lhd", 3.0),
+        ];
+        let expected = fs::read_to_string(path("expected-misses.csv")).unwrap();
+        let (header, rows) = expected.split_once('\n').unwrap();
+        assert!(!rows.is_empty());
+        for row in rows.lines() {
+            let row: HashMap<_, _> = header.trim().split(',').zip(row.split(',')).collect();
+            let format = if row["trace"].starts_with("cache2k") { "--format cache2k" } else { "" };
+            let policies = points_worse.map(|it| it.0).join(",");
+            let found = misses(
+                &format!("{} {format} --pages {} -p {policies}", path(row["trace"]), row["pages"]),
+                b"",
+            );
+            for ((policy, allowed), found) in points_worse.into_iter().zip(found) {
+                let number = |column| row[column].parse::<f64>().unwrap();
+                let worse = 100.0 * (found as f64 - number(policy)) / number("accesses");
+                assert!(
+                    worse <= allowed && (allowed > 0.0 || worse == 0.0),
+                    "{policy}: {found} for {row:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "needs DOWNSTACK_CORPUS"]
+    fn one_trace_in_four_formats_gives_one_result() {
+        let run = |end: &str, words| {
+            misses(
+                &format!("{} -p lru {words}", path(&format!("libcachesim/cloudPhysicsIO.{end}"))),
+                b"",
+            )
+        };
+        for end in ["txt", "csv", "vscsi", "oracleGeneral.bin"] {
+            assert_eq!(run(end, "--pages 500 --no-split"), [95_398], "{end}");
+        }
+        assert_eq!(run("csv", "--pages 500 --id-column lbn"), [95_398]);
+        assert_eq!([run("vscsi", "--pages 32768"), run("csv", "--pages 32768")], [[991_924]; 2]);
+    }
+}

@@ -1,0 +1,227 @@
+//! Traces in every format, as people save them, and damaged.
+
+use std::io::Write;
+
+use downstack_sim::{ReadOptions, Survey, Trace};
+use downstack_tests::{downstack, noise, scratch_dir};
+use proptest::prelude::*;
+
+/// The accesses that are read from `input`, with the pages named a, b, c as they first appear.
+#[track_caller]
+fn pattern(flags: &str, input: impl AsRef<[u8]>) -> String {
+    let (ids, mut seen) = (
+        downstack(&format!("trace convert - --to txt {flags}"), input.as_ref()).success(),
+        Vec::new(),
+    );
+    let name = |id| {
+        if !seen.contains(&id) {
+            seen.push(id);
+        }
+        char::from(b'a' + seen.iter().position(|&it| it == id).unwrap() as u8)
+    };
+    ids.lines().map(name).collect()
+}
+
+#[track_caller]
+fn refused(flags: &str, input: impl AsRef<[u8]>, message: &str) {
+    downstack(&format!("sim - --policy lru --pages 9 {flags}"), input.as_ref()).fails_with(message);
+}
+
+fn oracle(ids: &[u64]) -> Vec<u8> {
+    let record =
+        |id: &u64| [&[0; 4][..], &id.to_le_bytes(), &1u32.to_le_bytes(), &[0xff; 8]].concat();
+    ids.iter().flat_map(record).collect()
+}
+
+/// Each request is a SCSI command, a block and a length.
+fn vscsi(version: u8, requests: &[(u8, u64, u32)]) -> Vec<u8> {
+    let record = |&(command, block, bytes): &(u8, u64, u32)| {
+        let (kind, size) =
+            ([command, 0, 0, version], [[9, 0, 0, 0], bytes.to_le_bytes(), [1, 0, 0, 0]].concat());
+        match version {
+            1 => [&size[..], &kind, &block.to_le_bytes(), &[0; 8]].concat(),
+            _ => [&kind[..], &size, &block.to_le_bytes(), &[0; 16]].concat(),
+        }
+    };
+    requests.iter().flat_map(record).collect()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+/// `printf '7\n8\n7\n' | xz`
+const XZ: &[u8] = b"\
+    \xfd\x37\x7a\x58\x5a\x00\x00\x04\xe6\xd6\xb4\x46\x02\x00\x21\x01\x16\x00\x00\x00\x74\x2f\
+    \xe5\xa3\x01\x00\x05\x37\x0a\x38\x0a\x37\x0a\x00\x00\x00\x1b\x18\xa3\x74\x9c\xe7\x41\x8c\
+    \x00\x01\x1e\x06\xc1\x2f\xa4\x1d\x1f\xb6\xf3\x7d\x01\x00\x00\x00\x00\x04\x59\x5a";
+
+#[test]
+fn a_trace_as_people_save_it_reads_like_a_clean_one() {
+    let utf16: Vec<u8> =
+        "\u{feff}7\r\n8\r\n7\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(pattern("", utf16), "aba");
+    assert_eq!(pattern("", format!("{0}\nb\n{0}", "x".repeat(1 << 20))), "aba");
+    for text in [
+        "7\n8\n7",
+        "7\r\n8\r\n\r\n7\r\n",
+        "7\r8\r7\r",
+        "\u{feff}7\n*\n 8\n7 \n",
+        "A\nB\nA\n",
+        "id\nA\nB\nA\n",
+        "accessed\n7\n8\n7\n",
+        "\"7\"\n8\n7\n",
+        "# a comment, and\n# another\n7\n8\n7\n",
+        "time,obj_id,size\n1,x,5\n2,y,5\n3,x,9",
+        "# time, object, size\n1, x, 5\n2, y, 5\n3, x, 9\n",
+        "Time;Key\r\n1,5;x\r\n2,5;y\r\n3,5;x\r\n",
+        "time\tid\t\n1\ta b\t\n2\ta c\t\n3\ta b\t\n",
+        "time   id\n  1    7\n 20    8\n300    7\n",
+        "sep=|\nid|size\n7|1\n8|1\n7|1\n",
+        "id,size\n\"a,b\",1\n\"a,c\",1\n\"a,b\",1\n",
+    ] {
+        assert_eq!(pattern("", text), "aba", "{text:?}");
+    }
+    assert_eq!(pattern("--id-column 2", "1,x\n2,y\n3,x\n"), "aba");
+    assert_eq!(pattern("--id-column 2", "when,what\n1,x\n2,y\n3,x\n"), "aba");
+    assert_eq!(
+        pattern("--id-column what --skip-lines 1", "Title\nwhen,what\n1,x\n2,y\n3,x\n"),
+        "aba"
+    );
+    assert_eq!(pattern("--format txt", "a b,c\na b,d\na b,c\n"), "aba");
+}
+
+#[test]
+fn no_id_is_coerced() {
+    let ids = "7\n007\n7.0\n+7\n0x7\n-7\n18446744073709551615\n18446744073709551623\n18446744073709551624\nk\nK\n7\n";
+    assert_eq!(pattern("", ids), "abcdefghijka");
+}
+
+#[test]
+fn every_format_is_recognised() {
+    assert_eq!(pattern("", oracle(&[7, u64::MAX, 7])), "aba");
+    assert_eq!(pattern("--format cache2k", [0, 0, 0, 7, 7, 0, 0, 0, 0, 0, 0, 7]), "aba");
+    assert_eq!(pattern("", "10 3 0 0\n11 1 0 1\n"), "abcb");
+    let twitter =
+        "0,k:1,3,90,1,get,0\n0,k,2,3,90,1,set,60\n1,k:1,3,90,2,gets,0\n1,k,2,3,90,1,get,0\n";
+    assert_eq!(
+        [pattern("--format twitter", twitter), pattern("--format twitter --reads-only", twitter)],
+        ["abab", "aab"]
+    );
+    assert_eq!(pattern("", twitter.replace("k,2", "k2")), "abab");
+}
+
+#[test]
+fn block_requests_are_split_into_the_pages_of_their_own_volume() {
+    for version in [1, 2] {
+        let trace =
+            vscsi(version, &[(0x28, 1, 4096), (0x35, 0, 0), (0x2a, 8, 512), (0x88, 0, 4096)]);
+        assert_eq!(pattern("", &trace), "abba");
+        assert_eq!(
+            [
+                pattern("--reads-only", &trace),
+                pattern("--no-split", &trace),
+                pattern("--page-size 8KiB", &trace)
+            ],
+            ["aba", "abc", "aaa"]
+        );
+    }
+    let msr = "128166372003061629,web,0,Read,512,4096,30\n2,web,1,Write,0,512,30\n3,src,0,Read,0,1,30\n4,web,0,Read,4096,4096,30\n";
+    assert_eq!(pattern("", msr), "abcdb");
+    assert_eq!(
+        pattern("", format!("Timestamp,Hostname,DiskNumber,Type,Offset,Size,ResponseTime\n{msr}")),
+        "abcdb"
+    );
+    assert_eq!(pattern("", "device,lba,size\nsda,7,1024\nsdb,7,512\nsda,8,512\n"), "abcb");
+    assert_eq!(
+        pattern("--offset-column 1 --offset-unit 512 --size-column 2", "7,1024\n8,512\n"),
+        "abb"
+    );
+}
+
+#[test]
+fn compression_is_undone_and_a_cut_is_noticed() {
+    let zstd = zstd::encode_all(&b"7\n8\n7\n"[..], 0).unwrap();
+    for packed in [gzip(b"7\n8\n7\n"), zstd, XZ.to_vec()] {
+        assert_eq!(pattern("", packed.repeat(2)), "abaaba");
+        for len in 6..packed.len() {
+            let survey = Trace::open(&packed[..len], &ReadOptions::default())
+                .and_then(|mut it| Survey::of(&mut it));
+            assert!(survey.unwrap_err().to_string().contains("cut short or damaged"), "{len}");
+        }
+    }
+    assert_eq!(pattern("", gzip(&oracle(&[7, 8, 7]))), "aba");
+}
+
+#[test]
+fn a_damaged_or_ambiguous_trace_is_refused_with_its_place_and_the_flag() {
+    refused("", "", "standard input: the trace has no accesses");
+    refused("", "id\n", "the trace has no accesses");
+    refused("", "1,7,5\n2,8,5\n", "line 1: there are 3 columns; choose one with --id-column");
+    refused("", "a,b;c\nd,e;f\n", "say which with --delimiter");
+    refused("", "things\nk1\nk2\nk1\n", "line 1: \"things\" could be a column's name or data");
+    refused(
+        "",
+        "My trace\ntime,id\n1,7\n2,8\n",
+        "line 1: this could be a title; pass over it with --skip-lines 1",
+    );
+    refused("", "time,id,size\n1,7,5\n2,8", "line 3: this row has 2 of the 3 columns");
+    refused("", "time,id\n1,7\n2,\n", "line 3: this row has no id");
+    refused("", "time,id\n1,7\ntime,id\n", "line 3: this row repeats the header");
+    refused("", "id,size\n7,1\n\"8,1\n", "line 3: a quote is opened and never closed");
+    refused("", "lba,size\n7,4k\n", "line 2: column 2 has \"4k\", which is not a whole number");
+    refused("", "lba,size\n7,99999999999\n", "line 2: this request spans");
+    refused("", "lba,size\n18446744073709551615,1\n", "line 2: this request ends beyond");
+    refused("--id-column who", "time,id\n1,7\n", "no column is called \"who\"");
+    refused("--reads-only", "7\n", "give --op-column");
+    refused("", [0, 0, 0, 7, 0, 0, 1, 7], "give --format cache2k");
+    refused("--format txt", oracle(&[7]), "this is not text");
+    refused("--format oracle-general", "7\n8\n", "this is text");
+    refused("--format vscsi", oracle(&[7, 8, 9, 10]), "offset 0: this is not a record of vscsi");
+    refused("", b"BZh91AY&SY", "compressed with bzip2");
+    let cut = &oracle(&[7, 8, 7])[..60];
+    refused("", cut, "offset 48: the last record has 12 of its 24 bytes");
+    assert_eq!(pattern("--limit 2", cut), "ab");
+}
+
+#[test]
+fn csv_survives_a_round_trip_through_binary_and_a_failure_keeps_the_old_file() {
+    let (csv, folder) =
+        ("time,id,size\n1,7,100\n2,18446744073709551615,5\n9,7,100\n", scratch_dir());
+    let binary = folder.path().join("a.oracleGeneral");
+    downstack(&format!("trace convert - --output {}", binary.display()), csv.as_bytes()).success();
+    let next_accesses: Vec<_> = std::fs::read(&binary)
+        .unwrap()
+        .chunks(24)
+        .map(|it| i64::from_le_bytes(it[16..].try_into().unwrap()))
+        .collect();
+    assert_eq!(next_accesses, [3, -1, -1]);
+    downstack(&format!("trace convert - --output {}", binary.display()), b"id,size\n7")
+        .fails_with("line 2");
+    assert_eq!(downstack(&format!("trace convert {}", binary.display()), b"").success(), csv);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+    downstack("trace convert - --to csv --output /dev/full", csv.as_bytes())
+        .fails_with("No space left");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_bytes_give_accesses_or_an_error(
+        text in "(id|lba|size|get|Read|#|\\*|\"|,|,|;| |\t|\r|\n|\n|0|7|99999999999999999999|x){0,40}",
+        seed: u64,
+        format in prop::option::of(prop::sample::select(&["txt", "csv", "arc", "twitter", "msr", "vscsi", "oracle-general"][..])),
+    ) {
+        let mut options = ReadOptions::default();
+        (options.format, options.limit, options.skip_lines) = (format.map(|it| it.parse().unwrap()), Some(1000), seed % 8 / 6);
+        for bytes in [text.into_bytes(), noise(seed, seed as usize % 200)] {
+            match Trace::open(&bytes[..], &options).and_then(|mut trace| Survey::of(&mut trace)) {
+                Ok(survey) => prop_assert!(survey.distinct <= survey.accesses && survey.accesses <= 1000),
+                Err(error) => prop_assert!(error.to_string().len() < 400, "{error}"),
+            }
+        }
+    }
+}
