@@ -18,9 +18,10 @@ const TARGET: &str = "bpfel-unknown-none";
 const LLVM_MAJOR: &str = "22";
 
 /// Everything that goes into the objects, besides the compiler and [`FLAGS`].
-const SOURCES: [&str; 8] = [
+const SOURCES: [&str; 9] = [
     "crates/policy/src",
     "policies/eviction/src",
+    "policies/probes/src",
     "policies/pushdown/src",
     "policies/entries/src",
     ENTRIES,

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod agent;
 mod bench;
 mod connect;
 mod flags;
@@ -48,9 +49,14 @@ enum Command {
     /// Describe or convert a trace
     #[command(subcommand)]
     Trace(Box<sim::trace::Command>),
-    /// See the eviction policies
+    /// See the eviction policies, and give one to a cgroup
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Run a command in a cgroup of its own, whose page cache a policy evicts
+    #[command(disable_help_flag = true)]
+    Run(agent::run::Args),
+    /// Show what the agent is doing, or how much of a cgroup's memory a policy could steer
+    Status(agent::status::Args),
 }
 
 /// How a command that met no error ends.
@@ -69,6 +75,8 @@ fn main() -> ExitCode {
         Command::Sim(args) => args.run(output),
         Command::Trace(command) => command.run(output),
         Command::Policy(command) => command.run(output),
+        Command::Run(args) => args.run(output),
+        Command::Status(args) => args.run(output),
     };
     match result {
         Ok(Verdict::Yes) => ExitCode::SUCCESS,

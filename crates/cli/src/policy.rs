@@ -7,6 +7,7 @@ use downstack_policy::eviction::{About, Parameter};
 use serde_json::{Value, json};
 
 use crate::Verdict;
+use crate::agent::set::{Set, Unset};
 use crate::output::Output;
 
 const LINE_CHARS_MAX: usize = 80;
@@ -15,14 +16,19 @@ const LINE_CHARS_MAX: usize = 80;
 pub(crate) enum Command {
     /// Say what each policy helps and hurts, and what parameters it has
     List,
+    /// Have the running agent give a cgroup a policy, until it reads its configuration again
+    Set(Set),
+    /// Have it leave a cgroup to the kernel, likewise
+    Unset(Unset),
 }
 
 impl Command {
     pub(crate) fn run(self, output: Output) -> Result<Verdict> {
         match self {
-            Self::List => list(output)?,
+            Self::List => list(output).map(|()| Verdict::Yes),
+            Self::Set(args) => args.run(output),
+            Self::Unset(args) => args.run(output),
         }
-        Ok(Verdict::Yes)
     }
 }
 

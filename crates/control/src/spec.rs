@@ -39,6 +39,10 @@ impl Spec {
         &self.name
     }
 
+    pub(crate) fn rename(&mut self, name: &str) {
+        self.name = name.into();
+    }
+
     /// The setting with this key, if it was given.
     pub fn get(&self, key: &str) -> Option<f64> {
         self.settings.iter().find(|(name, _)| name == key).map(|&(_, number)| number)

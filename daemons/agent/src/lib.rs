@@ -1,6 +1,23 @@
-//! Runs eviction policies in the kernel.
+//! Runs eviction policies in the kernel, and evicts cgroups' page cache by them.
+//!
+//! ```text
+//! tracepoints -> probes -> queue and rings -> Managed -> Steering -> policy -> victims -> fadvise
+//! ```
 
+mod agent;
+mod cache;
+mod catalog;
+mod kernel;
 mod loaded;
+mod managed;
+mod pacer;
+mod room;
+#[doc(hidden)]
+pub mod run;
+#[doc(hidden)]
+pub mod service;
+mod signals;
+mod steering;
 mod verifier;
 
 pub use loaded::{LoadError, LoadedPolicy, describe};

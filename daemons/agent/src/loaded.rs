@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::os::fd::AsFd;
 
-use aya::maps::Map;
+use aya::maps::{Map, MapInfo};
 use aya::programs::{ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use downstack_policy::eviction::About;
@@ -20,6 +20,8 @@ use crate::verifier;
 /// works needs far fewer, even around a policy that has stalled.
 const NODES_PER_RUN: u32 = 8;
 const RUNS_MIN: u32 = 4096;
+/// A folio is named again only after it has survived, which it can do just a few times.
+const VICTIMS_PER_NODE_MAX: usize = 8;
 
 /// Why a policy could not be loaded or run.
 #[derive(Debug, thiserror::Error)]
@@ -72,7 +74,7 @@ pub fn describe(object: &[u8]) -> Result<About, LoadError> {
 pub struct LoadedPolicy {
     ebpf: Ebpf,
     mailbox: MmapMut,
-    runs_max: u32,
+    nodes: u32,
 }
 
 impl LoadedPolicy {
@@ -92,13 +94,16 @@ impl LoadedPolicy {
         let Some(Map::Array(map)) = ebpf.map(abi::MAILBOX_MAP) else {
             return Err(LoadError::NotAPolicy("it has no mailbox"));
         };
+        if map.info().map_err(LoadError::kernel)?.value_size() as usize != size_of::<Mailbox>() {
+            return Err(LoadError::NotAPolicy("its mailbox has another size"));
+        }
         let mut options = MmapOptions::new();
         #[expect(unsafe_code, reason = "a mapping can change behind its owner")]
         // SAFETY: only the program shares this memory, and it runs only within `Self::run`, while
         // no reference into the mapping is alive. Any bytes are a valid `Mailbox`.
         let mailbox = unsafe { options.len(size_of::<Mailbox>()).map_mut(&map.fd().as_fd()) };
-        let runs_max = RUNS_MIN + setup.tables.nodes / NODES_PER_RUN;
-        let mut policy = Self { mailbox: mailbox.map_err(LoadError::kernel)?, ebpf, runs_max };
+        let nodes = setup.tables.nodes;
+        let mut policy = Self { mailbox: mailbox.map_err(LoadError::kernel)?, ebpf, nodes };
         policy.mailbox().setup = *setup;
         policy.run()?;
         Ok(policy)
@@ -107,16 +112,20 @@ impl LoadedPolicy {
     /// Gives it events, and adds the victims that they ask for to `victims`.
     pub fn handle(&mut self, events: &[Event], victims: &mut Vec<Victim>) -> Result<(), LoadError> {
         for batch in events.chunks(BATCH) {
+            let victims_max = victims.len() + VICTIMS_PER_NODE_MAX * self.nodes as usize + BATCH;
             let mailbox = self.mailbox();
             mailbox.events[..batch.len()].copy_from_slice(batch);
             (mailbox.posted, mailbox.taken) = (batch.len() as u32, 0);
-            let mut runs = 0..self.runs_max;
+            let mut runs = 0..RUNS_MIN + self.nodes / NODES_PER_RUN;
             while (self.mailbox().taken as usize) < batch.len() {
                 runs.next().ok_or(LoadError::Stuck)?;
                 self.run()?;
                 let mailbox = self.mailbox();
                 let named = std::mem::take(&mut mailbox.named) as usize;
                 victims.extend(mailbox.victims.iter().take(named));
+                if victims.len() > victims_max {
+                    return Err(LoadError::Stuck);
+                }
             }
         }
         Ok(())
@@ -125,6 +134,18 @@ impl LoadedPolicy {
     /// What has happened so far.
     pub fn counts(&self) -> Counts {
         Mailbox::ref_from_bytes(&self.mailbox).expect("the mapping is one mailbox").counts
+    }
+
+    /// The memory that its arrays take.
+    pub(crate) fn map_bytes(&self) -> u64 {
+        let arrays = self.ebpf.maps().filter_map(|(_, map)| match map {
+            Map::Array(array) => array.info().ok(),
+            _ => None,
+        });
+        let bytes = |it: MapInfo| {
+            u64::from(it.value_size().next_multiple_of(8)) * u64::from(it.max_entries())
+        };
+        arrays.map(bytes).sum()
     }
 
     /// How many instructions the verifier followed, of the million that it allows.

@@ -7,6 +7,10 @@
 /// `downstack_pushdown::btree::Lookup`.
 pub const BTREE: &[u8] = include_bytes!("../bpf/btree.o");
 
+/// The programs of `downstack_probes`, which only `downstack-agent` can use.
+#[doc(hidden)]
+pub const PROBES: &[u8] = include_bytes!("../bpf/probes.o");
+
 /// Each policy of `downstack_eviction`, by name.
 pub const POLICIES: &[(&str, &[u8])] = &[
     ("fifo", include_bytes!("../bpf/fifo.o")),

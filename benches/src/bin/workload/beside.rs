@@ -1,0 +1,49 @@
+//! A thread that scans or writes a file in step with the reads, so that its share of the work does
+//! not depend on which policy is faster.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::mpsc::{self, SyncSender};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::reads::CHUNK_BYTES;
+
+const CHUNKS_BEHIND_MAX: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum Work {
+    Scan,
+    Write,
+}
+
+pub(crate) struct Beside {
+    orders: SyncSender<()>,
+    reads_per_chunk: u64,
+}
+
+impl Beside {
+    pub(crate) fn start(work: Work, path: &Path, reads_per_chunk: u64) -> Result<Self> {
+        let file = File::options().read(true).write(work == Work::Write).open(path)?;
+        let chunks = file.metadata()?.len() / CHUNK_BYTES as u64;
+        ensure!(chunks > 0, "{} has less than a chunk", path.display());
+        let (orders, taken) = mpsc::sync_channel(CHUNKS_BEHIND_MAX);
+        let name = if work == Work::Write { "write" } else { "scan" };
+        std::thread::Builder::new().name(name.into()).spawn(move || {
+            let mut chunk = vec![1; CHUNK_BYTES];
+            (0..chunks).cycle().zip(taken).try_for_each(|(at, ())| match work {
+                Work::Scan => file.read_exact_at(&mut chunk, at * CHUNK_BYTES as u64),
+                Work::Write => file.write_all_at(&chunk, at * CHUNK_BYTES as u64),
+            })
+        })?;
+        Ok(Self { orders, reads_per_chunk })
+    }
+
+    pub(crate) fn keep_pace(&self, reads: u64) -> Result<()> {
+        if reads.is_multiple_of(self.reads_per_chunk) {
+            self.orders.send(()).context("the other thread has failed")?;
+        }
+        Ok(())
+    }
+}

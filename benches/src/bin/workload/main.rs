@@ -1,0 +1,104 @@
+//! A workload for the page cache, for the agent's tests and benchmarks.
+//!
+//! It takes one step from each line of its input, and answers each with a line of JSON: how many
+//! reads it made, how many bytes the kernel fetched from disk for them, and how long that took.
+
+mod beside;
+mod reads;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use downstack_control::Size;
+use memmap2::Mmap;
+
+use self::beside::Beside;
+use self::reads::{CHUNK_BYTES, PAGE_BYTES};
+
+#[derive(Parser)]
+#[command(multicall = true)]
+enum Step {
+    /// Read a file from start to end, some number of times
+    Scan {
+        file: PathBuf,
+        passes: u64,
+        #[arg(default_value = "128KiB")]
+        chunk: Size,
+    },
+    /// Read single pages, the popular ones scattered, by Zipf's law with an exponent of 0.99
+    Zipf { file: PathBuf, reads: u64 },
+    /// Read single pages at random
+    Uniform { file: PathBuf, reads: u64 },
+    /// Write a file, and leave it dirty
+    Write { file: PathBuf, size: Size },
+    /// Map a file, touch each page, and keep it mapped
+    Map { file: PathBuf },
+    /// Keep this much anonymous memory
+    Allocate { size: Size },
+    /// Let go of all that is mapped or allocated
+    Release,
+    /// Give later reads of single pages a companion, on a thread with the name of its work
+    Beside { work: beside::Work, file: PathBuf, reads_per_chunk: u64 },
+}
+
+#[derive(Default)]
+struct Workload {
+    seed: u64,
+    mappings: Vec<Mmap>,
+    allocations: Vec<Vec<u8>>,
+    beside: Option<Beside>,
+}
+
+fn main() -> Result<()> {
+    let mut workload = Workload::default();
+    for line in io::stdin().lines() {
+        let step = Step::try_parse_from(line?.split_whitespace())?;
+        let (before, started) = (bytes_fetched()?, Instant::now());
+        let reads = workload.take(step)?;
+        let (seconds, bytes) = (started.elapsed().as_secs_f64(), bytes_fetched()? - before);
+        writeln!(io::stdout(), r#"{{"reads":{reads},"bytes":{bytes},"seconds":{seconds:.6}}}"#)?;
+    }
+    Ok(())
+}
+
+impl Workload {
+    fn take(&mut self, step: Step) -> Result<u64> {
+        self.seed += 1;
+        let between = |done| self.beside.as_ref().map_or(Ok(()), |it| it.keep_pace(done));
+        match step {
+            Step::Scan { file, passes, chunk } => return reads::scan(&file, passes, chunk),
+            Step::Zipf { file, reads } => return reads::zipf(&file, reads, self.seed, between),
+            Step::Uniform { file, reads } => {
+                return reads::uniform(&file, reads, self.seed, between);
+            }
+            Step::Write { file, size } => {
+                let (mut file, chunk) = (File::create(file)?, vec![1; CHUNK_BYTES]);
+                (0..size.0 / CHUNK_BYTES as u64).try_for_each(|_| file.write_all(&chunk))?;
+            }
+            Step::Map { file } => {
+                #[expect(unsafe_code, reason = "a mapped file can change")]
+                // SAFETY: nothing writes to the files that a workload maps.
+                let mapping = unsafe { Mmap::map(&File::open(file)?) }?;
+                let firsts = mapping.iter().step_by(PAGE_BYTES);
+                std::hint::black_box(firsts.fold(0, |all, byte| all ^ byte));
+                self.mappings.push(mapping);
+            }
+            Step::Allocate { size } => self.allocations.push(vec![1; size.0.try_into()?]),
+            Step::Release => (self.mappings, self.allocations) = Default::default(),
+            Step::Beside { work, file, reads_per_chunk } => {
+                self.beside = Some(Beside::start(work, &file, reads_per_chunk)?);
+            }
+        }
+        Ok(0)
+    }
+}
+
+fn bytes_fetched() -> Result<u64> {
+    let counts = fs::read_to_string("/proc/thread-self/io")?;
+    let bytes = counts.lines().find_map(|line| line.strip_prefix("read_bytes: "));
+    Ok(bytes.context("the kernel does not count a thread's reads")?.parse()?)
+}

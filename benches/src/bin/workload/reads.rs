@@ -1,0 +1,72 @@
+//! Patterns of reads. Each returns how many it made.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use downstack_control::Size;
+use rand::{RngExt, SeedableRng};
+use rand_distr::Zipf;
+use rand_xoshiro::Xoshiro256PlusPlus as Random;
+use rustix::fs::{Advice, fadvise};
+
+pub(crate) const PAGE_BYTES: usize = 4096;
+pub(crate) const CHUNK_BYTES: usize = 128 << 10;
+const ZIPF_EXPONENT: f64 = 0.99;
+/// A prime above any number of pages, so multiplying by it only reorders them.
+const SCATTER: u64 = 2_654_435_761;
+
+/// The file, and its size in pages.
+fn open(path: &Path) -> Result<(File, u64)> {
+    let file = File::open(path).with_context(|| path.display().to_string())?;
+    let pages = file.metadata()?.len() / PAGE_BYTES as u64;
+    ensure!(pages > 0, "{} has less than a page", path.display());
+    Ok((file, pages))
+}
+
+pub(crate) fn scan(path: &Path, passes: u64, chunk: Size) -> Result<u64> {
+    let ((file, pages), mut buffer) = (open(path)?, vec![0; chunk.0.max(1).try_into()?]);
+    let chunks = (pages * PAGE_BYTES as u64).div_ceil(buffer.len() as u64);
+    for at in 0..passes * chunks {
+        file.read_at(&mut buffer, at % chunks * chunk.0)?;
+    }
+    Ok(passes * chunks)
+}
+
+pub(crate) fn zipf(
+    path: &Path,
+    reads: u64,
+    seed: u64,
+    between: impl Fn(u64) -> Result<()>,
+) -> Result<u64> {
+    let ((file, pages), mut random) = (open(path)?, Random::seed_from_u64(seed));
+    let ranks = Zipf::new(pages as f64, ZIPF_EXPONENT).map_err(anyhow::Error::msg)?;
+    pages_of(&file, reads, || random.sample(ranks) as u64 * SCATTER % pages, between)
+}
+
+pub(crate) fn uniform(
+    path: &Path,
+    reads: u64,
+    seed: u64,
+    between: impl Fn(u64) -> Result<()>,
+) -> Result<u64> {
+    let ((file, pages), mut random) = (open(path)?, Random::seed_from_u64(seed));
+    pages_of(&file, reads, || random.random_range(0..pages), between)
+}
+
+/// With no readahead, so that each miss fetches one page.
+fn pages_of(
+    file: &File,
+    reads: u64,
+    mut next: impl FnMut() -> u64,
+    between: impl Fn(u64) -> Result<()>,
+) -> Result<u64> {
+    fadvise(file, 0, None, Advice::Random)?;
+    let mut page = [0; PAGE_BYTES];
+    for done in 0..reads {
+        file.read_exact_at(&mut page, next() * PAGE_BYTES as u64)?;
+        between(done)?;
+    }
+    Ok(reads)
+}

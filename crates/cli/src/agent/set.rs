@@ -1,0 +1,81 @@
+//! `downstack policy set` and `unset`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use downstack_control::agent::{ClassRule, Request, Selector, Settings, State};
+use downstack_control::{Size, Spec};
+
+use super::{Socket, printable};
+use crate::Verdict;
+use crate::output::{Output, note};
+
+/// How long `set` waits for the verifier, and how often it asks.
+const LOAD_WAIT_MAX: Duration = Duration::from_secs(60);
+const LOAD_POLL: Duration = Duration::from_millis(50);
+
+#[derive(clap::Args)]
+pub(crate) struct Set {
+    /// A cgroup's path, or a systemd unit; with * and ? if wanted
+    cgroup: Selector,
+    /// A policy from `policy list`, or the path of an object, with any parameters
+    policy: Spec,
+    /// Keep its memory below this, such as 2GiB
+    #[arg(long, value_name = "SIZE")]
+    budget: Option<Size>,
+    /// Give work a class: 1=thread:NAME, 1=tid:NUMBER or 1=file:PATH. May be repeated
+    #[arg(long, value_name = "RULE")]
+    class: Vec<ClassRule>,
+    /// Count hits always, and not only near the limit
+    #[arg(long)]
+    count_hits: bool,
+    #[command(flatten)]
+    socket: Socket,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Unset {
+    /// A cgroup's path, or a systemd unit; with * and ? if wanted
+    cgroup: Selector,
+    #[command(flatten)]
+    socket: Socket,
+}
+
+impl Set {
+    pub(crate) fn run(self, output: Output) -> Result<Verdict> {
+        let mut settings = Settings::new(self.policy);
+        (settings.budget, settings.count_hits) = (self.budget, self.count_hits);
+        settings.classes = self.class;
+        settings.resolve(&std::env::current_dir().unwrap_or_default());
+        let names = self.socket.change(&Request::Set { cgroups: self.cgroup, settings })?;
+        let deadline = Instant::now() + LOAD_WAIT_MAX;
+        let cgroups = loop {
+            let mut cgroups = self.socket.status()?.cgroups;
+            cgroups.retain(|it| names.contains(&it.cgroup));
+            if cgroups.iter().all(|it| it.state != State::Loading) || Instant::now() > deadline {
+                break cgroups;
+            }
+            std::thread::sleep(LOAD_POLL);
+        };
+        let lines: Vec<_> = cgroups.iter().map(super::status::headline).collect();
+        if let Some(at) = cgroups.iter().position(|it| it.state == State::Failed) {
+            bail!("{}", lines[at]);
+        }
+        output.result(&cgroups, lines.join("\n"))?;
+        Ok(Verdict::Yes)
+    }
+}
+
+impl Unset {
+    pub(crate) fn run(self, output: Output) -> Result<Verdict> {
+        let names = self.socket.change(&Request::Unset { cgroups: self.cgroup.clone() })?;
+        if names.is_empty() {
+            note(format_args!("{} names no cgroup that has a policy", self.cgroup));
+        }
+        let lines: Vec<_> = names.iter().map(|it| printable(it) + ": left to the kernel").collect();
+        if output.json || !names.is_empty() {
+            output.result(&names, lines.join("\n"))?;
+        }
+        Ok(if names.is_empty() { Verdict::No } else { Verdict::Yes })
+    }
+}

@@ -1,0 +1,138 @@
+//! `downstack status`.
+
+use anyhow::{Context, Result, ensure};
+use downstack_control::Size;
+use downstack_control::agent::{
+    AskError, Cgroup, CgroupStatus, Hierarchy, Memory, Selector, State, Status,
+};
+
+use super::{Socket, printable};
+use crate::Verdict;
+use crate::output::{Output, grouped, table};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Only these, managed or not: a cgroup's path or a systemd unit. This needs no agent
+    #[arg(value_name = "CGROUP")]
+    cgroups: Vec<Selector>,
+    #[command(flatten)]
+    socket: Socket,
+}
+
+impl Args {
+    pub(crate) fn run(self, output: Output) -> Result<Verdict> {
+        let status = if self.cgroups.is_empty() { self.socket.status()? } else { self.chosen()? };
+        let mut parts: Vec<_> = status.cgroups.iter().map(describe).collect();
+        parts.extend(
+            status
+                .unmatched
+                .iter()
+                .map(|it| format!("Waiting for {it}, which names no cgroup now.")),
+        );
+        if self.cgroups.is_empty() {
+            parts.extend(parts.is_empty().then(|| "The agent manages no cgroup.".into()));
+            let probe = if status.watching_reads { "attached" } else { "detached" };
+            parts.push(format!("The access probe is {probe}."));
+        }
+        output.result(&status, parts.join("\n\n"))?;
+        Ok(Verdict::Yes)
+    }
+
+    fn chosen(&self) -> Result<Status> {
+        let (mut status, unknown) = match self.socket.status() {
+            Ok(status) => (status, None),
+            Err(error) if matches!(error.downcast_ref(), Some(AskError::NotRunning(_))) => {
+                Default::default()
+            }
+            Err(error) => (Status::default(), Some(error.to_string())),
+        };
+        let (hierarchy, managed) = (Hierarchy::find()?, std::mem::take(&mut status.cgroups));
+        status.unmatched.clear();
+        for selector in &self.cgroups {
+            let found = selector.find(&hierarchy);
+            ensure!(!found.is_empty(), "{selector} names no cgroup");
+            for cgroup in found {
+                status.cgroups.push(
+                    match managed.iter().find(|it| it.cgroup == cgroup.to_string()) {
+                        Some(known) => known.clone(),
+                        None => unmanaged(&cgroup, &managed, unknown.clone())?,
+                    },
+                );
+            }
+        }
+        Ok(status)
+    }
+}
+
+/// `unknown` says why the agent could not be asked.
+fn unmanaged(
+    cgroup: &Cgroup,
+    managed: &[CgroupStatus],
+    unknown: Option<String>,
+) -> Result<CgroupStatus> {
+    let mut status = CgroupStatus::default();
+    status.cgroup = cgroup.to_string();
+    status.memory = Some(cgroup.memory().with_context(|| printable(&status.cgroup))?);
+    let above =
+        managed.iter().rfind(|it| std::path::Path::new(&status.cgroup).starts_with(&it.cgroup));
+    status.reason = above.map(|it| format!("the policy of {} covers it", it.cgroup));
+    if unknown.is_some() {
+        (status.state, status.reason) = (State::Unknown, unknown);
+    }
+    Ok(status)
+}
+
+/// Its name, policy and state.
+pub(super) fn headline(status: &CgroupStatus) -> String {
+    let policy = status.policy.as_ref().map(|it| format!("{it}, ")).unwrap_or_default();
+    let reason = status.reason.as_ref().map(|it| format!(": {it}")).unwrap_or_default();
+    printable(&format!("{}: {policy}{}{reason}", status.cgroup, status.state))
+}
+
+fn describe(status: &CgroupStatus) -> String {
+    let mut rows =
+        status.memory.map(|it| memory_rows(&it, status.budget_bytes)).unwrap_or_default();
+    let totals = &status.totals;
+    if status.policy.is_some() {
+        let hits =
+            totals.hit_ratio.map_or("not counted while it is far from its limit".into(), |it| {
+                format!("{:.1}% of {} pages", 100.0 * it, grouped(totals.pages_read))
+            });
+        let evicted =
+            grouped(totals.policy_evicted_pages.saturating_add(totals.kernel_evicted_pages));
+        let share = totals.policy_share.map_or("none".into(), |it| {
+            format!("{evicted} pages, {:.1}% by the policy", 100.0 * it)
+        });
+        let [tracked, headroom, maps] =
+            [status.tracked_bytes, status.headroom_bytes, status.map_bytes].map(Size);
+        rows.extend([
+            ("hit ratio", hits),
+            ("read from disk", Size(totals.bytes_read).to_string()),
+            ("evictions", share),
+            ("lost events", grouped(totals.lost_events)),
+            ("policy", format!("knows {tracked}, keeps {headroom} free, has {maps} of maps")),
+        ]);
+        rows.extend(status.last_error.as_deref().map(|it| ("last error", printable(it))));
+    }
+    let rows: Vec<_> =
+        rows.into_iter().map(|(name, text)| vec![format!("  {name}"), text]).collect();
+    format!("{}\n{}", headline(status), table(&rows, 2))
+}
+
+fn memory_rows(memory: &Memory, budget: Option<u64>) -> Vec<(&'static str, String)> {
+    let limit =
+        memory.limit_bytes.map_or("no limit".into(), |it| format!("a limit of {}", Size(it)));
+    let budget = budget.map(|it| format!(" and a budget of {}", Size(it))).unwrap_or_default();
+    let percent =
+        (100.0 * memory.steerable_bytes as f64 / memory.used_bytes.max(1) as f64).min(100.0);
+    let [used, steerable, mapped, anonymous] =
+        [memory.used_bytes, memory.steerable_bytes, memory.mapped_bytes, memory.anonymous_bytes]
+            .map(Size);
+    vec![
+        ("memory", format!("{used}, with {limit}{budget}")),
+        (
+            "steerable",
+            format!("{steerable} ({percent:.0}%); {mapped} is mapped and {anonymous} anonymous"),
+        ),
+    ]
+}

@@ -1,0 +1,99 @@
+//! The agent's configuration file.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use super::protocol::DEFAULT_SOCKET;
+use super::select::Selector;
+use super::settings::{ClassRule, Pattern, Settings};
+use crate::source::Source;
+use crate::{ConfigError, Size, Spec};
+
+/// The most cgroups that one agent manages, and the most rules that it has.
+pub const CGROUPS_MAX: usize = 1024;
+
+/// A whole configuration.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The control socket.
+    pub socket: PathBuf,
+    /// A cgroup follows the first that names it.
+    pub rules: Vec<Rule>,
+}
+
+/// Some cgroups, and what each of them gets.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Rule {
+    /// Which.
+    pub cgroups: Selector,
+    /// What.
+    pub settings: Settings,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Written {
+    socket: Option<PathBuf>,
+    #[serde(default)]
+    cgroup: Vec<WrittenRule>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenRule {
+    path: Option<Pattern>,
+    unit: Option<Pattern>,
+    policy: Spec,
+    budget: Option<Size>,
+    #[serde(default)]
+    count_hits: bool,
+    #[serde(default)]
+    class: Vec<ClassRule>,
+}
+
+impl Config {
+    /// Reads a file. `check_policy` says what is wrong with a rule's policy, if anything is.
+    pub fn read(
+        path: &Path,
+        check_policy: impl Fn(&Settings) -> Result<(), String>,
+    ) -> Result<Self, ConfigError> {
+        let source = Source::read(path)?;
+        let written: Written = source.parse()?;
+        if written.cgroup.len() > CGROUPS_MAX {
+            return Err(source.error("cgroup", format!("there may be {CGROUPS_MAX} at most")));
+        }
+        let folder = std::path::absolute(source.resolve(Path::new("."))).unwrap_or_default();
+        let mut rules: Vec<Rule> = Vec::new();
+        for (at, rule) in written.cgroup.into_iter().enumerate() {
+            let fail = |key: &str, why: &str| source.error(&format!("cgroup[{at}].{key}"), why);
+            let WrittenRule { path, unit, policy, budget, count_hits, class: classes } = rule;
+            let (key, cgroups) = match (path, unit) {
+                (Some(path), None) if path.as_str().contains("**") => {
+                    return Err(fail(
+                        "path",
+                        "write one * for each level; a policy covers those below",
+                    ));
+                }
+                (Some(path), None) => ("path", Selector::Path(path)),
+                (None, Some(unit)) if unit.as_str().contains('/') => {
+                    return Err(fail("unit", "a unit's name has no /; for a path, write `path`"));
+                }
+                (None, Some(unit)) => ("unit", Selector::Unit(unit)),
+                _ => return Err(fail("path", "a cgroup needs a `path` or a `unit`, and not both")),
+            };
+            if rules.iter().any(|earlier| earlier.cgroups == cgroups) {
+                return Err(fail(key, &format!("{cgroups} has been given a policy above")));
+            }
+            let mut settings = Settings { policy, budget, count_hits, classes };
+            settings.resolve(&folder);
+            settings.check().map_err(|(key, why)| fail(&key, &why))?;
+            check_policy(&settings).map_err(|why| fail("policy", &why))?;
+            rules.push(Rule { cgroups, settings });
+        }
+        let socket = written.socket.map_or(DEFAULT_SOCKET.into(), |socket| folder.join(socket));
+        Ok(Self { socket, rules })
+    }
+}

@@ -1,0 +1,90 @@
+//! Names for cgroups.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use super::cgroup::{Cgroup, Hierarchy, subfolders};
+use super::settings::Pattern;
+
+/// The kinds of systemd unit that have a cgroup.
+const UNIT_SUFFIXES: [&str; 6] = [".service", ".scope", ".slice", ".socket", ".mount", ".swap"];
+
+/// Some cgroups, which need not exist yet.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Selector {
+    /// By name, as /proc/PID/cgroup has it, or by folder. A wildcard stays within one level.
+    Path(Pattern),
+    /// By the name of a unit of the system's systemd. With no suffix it is a service.
+    Unit(Pattern),
+}
+
+impl Selector {
+    /// Those that exist now, in order.
+    #[doc(hidden)]
+    pub fn find(&self, hierarchy: &Hierarchy) -> Vec<Cgroup> {
+        let mut folders = match self {
+            Self::Path(pattern) => by_path(hierarchy, pattern),
+            Self::Unit(pattern) => by_unit(hierarchy, pattern),
+        };
+        folders.sort();
+        folders.iter().filter_map(|folder| hierarchy.open(folder).ok()).collect()
+    }
+}
+
+fn by_path(hierarchy: &Hierarchy, pattern: &Pattern) -> Vec<PathBuf> {
+    let step = |folders: Vec<PathBuf>, part: &OsStr| match part.to_string_lossy().parse::<Pattern>()
+    {
+        Ok(part) if part.has_wildcards() => {
+            let children = folders.iter().flat_map(|folder| subfolders(folder));
+            children.filter(|child| part.matches(&last_name(child))).collect()
+        }
+        _ => folders.iter().map(|folder| folder.join(part)).collect(),
+    };
+    hierarchy.within(Path::new(pattern.as_str())).iter().fold(vec![hierarchy.mount.clone()], step)
+}
+
+fn by_unit(hierarchy: &Hierarchy, pattern: &Pattern) -> Vec<PathBuf> {
+    let has_suffix = UNIT_SUFFIXES.iter().any(|suffix| pattern.as_str().ends_with(suffix));
+    let (mut found, mut slices) = (Vec::new(), vec![hierarchy.mount.clone()]);
+    while let Some(slice) = slices.pop() {
+        for child in subfolders(&slice) {
+            let name = last_name(&child);
+            // systemd puts `_` before a name that could be taken for one of a cgroup's files.
+            let name = name.strip_prefix('_').unwrap_or(&name);
+            let stem = if has_suffix { Some(name) } else { name.strip_suffix(".service") };
+            if stem.is_some_and(|stem| pattern.matches(stem)) {
+                found.push(child);
+            } else if name.ends_with(".slice") {
+                slices.push(child);
+            }
+        }
+    }
+    found
+}
+
+fn last_name(folder: &Path) -> String {
+    folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// A path if it has a `/`, and otherwise a unit.
+impl FromStr for Selector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().map(if text.contains('/') { Self::Path } else { Self::Unit })
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Path(pattern) => write!(f, "the path {:?}", pattern.as_str()),
+            Self::Unit(pattern) => write!(f, "the unit {:?}", pattern.as_str()),
+        }
+    }
+}

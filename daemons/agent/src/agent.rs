@@ -1,0 +1,152 @@
+//! The loop that takes the probes' events to the managed cgroups. It runs on one thread.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use downstack_control::agent::{CGROUPS_MAX, Cgroup, Settings, Status};
+use downstack_probes::abi::{Kind, Record, SLOTS};
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use crate::kernel::{Priority, Probes, check_requirements};
+use crate::managed::Managed;
+
+const _: () = assert!(CGROUPS_MAX <= SLOTS);
+
+/// The longest sleep, and the longest while a policy is being loaded.
+const SLEEP_MAX: Duration = Duration::from_secs(1);
+const SLEEP_WHILE_LOADING_MAX: Duration = Duration::from_millis(5);
+const LOADS_AT_ONCE_MAX: usize = 2;
+const PROBES: u64 = 0;
+const OTHER: u64 = 1;
+
+pub(crate) struct Agent {
+    probes: Probes,
+    poller: OwnedFd,
+    priority: Priority,
+    /// By slot.
+    cgroups: Vec<Option<Box<Managed>>>,
+    records: Vec<Record>,
+    sleep: Duration,
+}
+
+impl Agent {
+    pub(crate) fn start() -> Result<Self> {
+        check_requirements()?;
+        let (probes, poller) = (Probes::load()?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        // The queue is readable at its first record, but signalled only when a probe asks.
+        epoll::add(&poller, &probes, EventData::new_u64(PROBES), EventFlags::IN | EventFlags::ET)?;
+        let (cgroups, records) = Default::default();
+        Ok(Self {
+            probes,
+            poller,
+            priority: Priority::raise(),
+            cgroups,
+            records,
+            sleep: Duration::ZERO,
+        })
+    }
+
+    /// Makes [`Self::turn`] return `true` while this is readable.
+    pub(crate) fn wake_for(&self, source: impl AsFd) -> Result<()> {
+        Ok(epoll::add(&self.poller, source, EventData::new_u64(OTHER), EventFlags::IN)?)
+    }
+
+    /// Manages exactly these cgroups. Those whose settings are the same as before go on as they are.
+    pub(crate) fn manage(&mut self, wanted: &[(Cgroup, &Settings)]) -> Result<()> {
+        let mut changed = Vec::new();
+        for entry in &mut self.cgroups {
+            let stays =
+                |it: &Managed| wanted.iter().any(|(c, s)| *c == it.cgroup && **s == it.settings);
+            if let Some(managed) = entry.take_if(|it| !stays(it)) {
+                self.probes.watch(managed.cgroup.id(), None)?;
+                tracing::info!(cgroup = ?managed.cgroup.to_string(), "released");
+                changed.push(managed.cgroup);
+            }
+        }
+        // What is left for their slots must not reach the next to have them.
+        self.collect();
+        for (cgroup, settings) in wanted {
+            if self.managed().any(|it| it.cgroup == *cgroup) {
+                continue;
+            }
+            let slot = self.cgroups.iter().position(Option::is_none).unwrap_or(self.cgroups.len());
+            self.probes.watch(cgroup.id(), Some(slot)).context("cannot watch another cgroup")?;
+            self.cgroups.resize_with(self.cgroups.len().max(slot + 1), || None);
+            let managed = Managed::new(cgroup.clone(), (*settings).clone(), slot, &self.probes);
+            self.cgroups[slot] = Some(Box::new(managed));
+            changed.push(cgroup.clone());
+        }
+        // A folio belongs to the nearest managed cgroup, so those above have to start afresh.
+        for managed in self.cgroups.iter_mut().flatten() {
+            if changed.iter().any(|it| it.folder().starts_with(managed.cgroup.folder())) {
+                managed.unload();
+            }
+        }
+        self.sleep = Duration::ZERO;
+        self.attach()
+    }
+
+    /// Sleeps until there is work, and does it.
+    pub(crate) fn turn(&mut self) -> Result<bool> {
+        let (from, mut events) = (Instant::now(), [const { std::mem::MaybeUninit::uninit() }; 4]);
+        let is_wanted = match epoll::wait(&self.poller, &mut events, Some(&self.sleep.try_into()?))
+        {
+            Err(rustix::io::Errno::INTR) => false,
+            ready => ready?.0.iter().any(|event: &epoll::Event| { event.data }.u64() == OTHER),
+        };
+        self.priority.note_sleep(from, Instant::now());
+        self.work()?;
+        Ok(is_wanted)
+    }
+
+    fn work(&mut self) -> Result<()> {
+        self.collect();
+        let (now, mut sleep) = (Instant::now(), SLEEP_MAX);
+        let mut loads = self.managed().filter(|it| it.is_loading()).count();
+        for managed in self.cgroups.iter_mut().flatten() {
+            loads -= usize::from(managed.is_loading());
+            let has_more = managed.work(&self.probes, now, loads < LOADS_AT_ONCE_MAX);
+            loads += usize::from(managed.is_loading());
+            sleep = sleep.min(if has_more { Duration::ZERO } else { managed.next_review() - now });
+            if loads > 0 {
+                sleep = sleep.min(SLEEP_WHILE_LOADING_MAX);
+            }
+        }
+        self.sleep = sleep;
+        self.attach()
+    }
+
+    fn collect(&mut self) {
+        let (lost, sees_reads) = (self.probes.drain(&mut self.records), self.probes.sees_reads());
+        for record in self.records.iter().filter(|record| record.kind() != Kind::Wake) {
+            if let Some(Some(managed)) = self.cgroups.get_mut(record.slot()) {
+                managed.note(record, sees_reads);
+            }
+        }
+        self.records.clear();
+        self.cgroups.iter_mut().flatten().for_each(|managed| managed.note_lost_reads(lost));
+    }
+
+    fn attach(&mut self) -> Result<()> {
+        let (changes, reads) =
+            (self.managed().next().is_some(), self.managed().any(Managed::wants_reads));
+        self.probes.attach(changes, reads)
+    }
+
+    pub(crate) fn managed(&self) -> impl Iterator<Item = &Managed> {
+        self.cgroups.iter().flatten().map(|managed| &**managed)
+    }
+
+    /// With all that has happened so far.
+    pub(crate) fn status(&mut self) -> Result<Status> {
+        self.work()?;
+        self.cgroups.iter_mut().flatten().for_each(|managed| managed.flush());
+        let mut status = Status::default();
+        status.watching_reads = self.probes.sees_reads();
+        status.buffer_bytes = self.probes.buffer_bytes();
+        status.cgroups = self.managed().map(Managed::status).collect();
+        status.cgroups.sort_by(|a, b| a.cgroup.cmp(&b.cgroup));
+        Ok(status)
+    }
+}

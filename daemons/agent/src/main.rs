@@ -1,0 +1,56 @@
+//! `downstack-agent`: evicts each cgroup's page cache by a policy of its own.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use downstack_agent::{run, service};
+
+/// Evicts each cgroup's page cache by a policy of its own. It needs root and Linux 6.12 or later.
+///
+/// SIGHUP makes it read its configuration again. `downstack status` shows what it is doing.
+#[derive(Parser)]
+#[command(name = "downstack-agent", version)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+struct Args {
+    /// The configuration, in TOML
+    #[arg(long, value_name = "FILE", required = true)]
+    config: Option<PathBuf>,
+    /// Only check the configuration, which needs no privilege
+    #[arg(long)]
+    check: bool,
+    /// The least severe messages to log: error, warn, info or debug
+    #[arg(long, default_value = "info", value_name = "LEVEL")]
+    log_level: tracing::Level,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(hide = true, bin_name = "downstack run")]
+    Run(run::Args),
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    let config = args.config.unwrap_or_default();
+    let (name, result) = match args.command {
+        Some(Command::Run(run)) => ("downstack run", run.run()),
+        None if args.check => ("downstack-agent", service::check(&config)),
+        None => {
+            tracing_subscriber::fmt()
+                .with_writer(std::io::stderr)
+                .with_target(false)
+                .with_max_level(args.log_level)
+                .log_internal_errors(false)
+                .init();
+            ("downstack-agent", service::serve(&config))
+        }
+    };
+    result.unwrap_or_else(|error| {
+        let _ = writeln!(std::io::stderr(), "{name}: {error:#}");
+        ExitCode::from(2)
+    })
+}

@@ -1,0 +1,141 @@
+//! `downstack-agent --config`.
+
+mod rules;
+mod socket;
+
+use std::io::Write;
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use downstack_control::agent::{Config, Hierarchy, Request, Response, Selector, Settings};
+use nix::sys::signal::Signal;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::rules::Rules;
+use self::socket::Socket;
+use crate::agent::Agent;
+use crate::catalog::Program;
+use crate::kernel::check_requirements;
+use crate::room::NO_LIMIT;
+use crate::signals::Signals;
+
+/// How often the agent looks for cgroups that have come or gone.
+const SCAN_INTERVAL: Duration = Duration::from_millis(900);
+
+/// Checks a configuration and the objects that it names.
+pub fn check(path: &Path) -> Result<ExitCode> {
+    read(path)?;
+    writeln!(std::io::stdout(), "the configuration is valid")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs until it is told to stop.
+pub fn serve(path: &Path) -> Result<ExitCode> {
+    let signals = Signals::block(&[Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM])?;
+    let config = read(path)?;
+    check_requirements()?;
+    // Each cgroup takes about ten descriptors.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let (hierarchy, socket) = (Hierarchy::find()?, Socket::listen(&config.socket)?);
+    let (agent, rules) = (Agent::start()?, Rules::new(&config));
+    let mut service = Service { agent, hierarchy, rules, scanned: Instant::now() };
+    service.agent.wake_for(&signals)?;
+    service.agent.wake_for(&socket)?;
+    service.scan()?;
+    tracing::info!("listening at {}", config.socket.display());
+    loop {
+        if service.agent.turn()? {
+            socket.answer(|request| service.answer(request));
+            match signals.next().map(|it| it.signal) {
+                Some(Signal::SIGHUP) => service.reload(path, &config.socket)?,
+                Some(_) => break,
+                None => {}
+            }
+        }
+        if service.scanned.elapsed() >= SCAN_INTERVAL {
+            service.scan()?;
+        }
+    }
+    tracing::info!("stopping");
+    Ok(ExitCode::SUCCESS)
+}
+
+fn read(path: &Path) -> Result<Config> {
+    let check = |it: &Settings| Program::find(it).map(drop).map_err(|error| format!("{error:#}"));
+    Ok(Config::read(path, check)?)
+}
+
+struct Service {
+    agent: Agent,
+    hierarchy: Hierarchy,
+    rules: Rules,
+    scanned: Instant,
+}
+
+impl Service {
+    fn scan(&mut self) -> Result<()> {
+        self.scanned = Instant::now();
+        self.agent.manage(&self.rules.apply(&self.hierarchy))
+    }
+
+    fn reload(&mut self, path: &Path, socket: &Path) -> Result<()> {
+        match read(path) {
+            Ok(config) => {
+                if config.socket != socket {
+                    tracing::warn!("the socket moves only when the agent is started again");
+                }
+                self.rules = Rules::new(&config);
+                self.scan()?;
+                tracing::info!("reloaded the configuration");
+            }
+            Err(error) => tracing::error!("keeping the old configuration: {error:#}"),
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, request: Request) -> Response {
+        let answer = match request {
+            Request::Status => self.status(),
+            Request::Set { cgroups, settings } => self.set(cgroups, settings),
+            Request::Unset { cgroups } => self.unset(cgroups),
+            _ => return Response::Error("this agent does not know that request".into()),
+        };
+        answer.unwrap_or_else(|error| Response::Error(format!("{error:#}")))
+    }
+
+    fn status(&mut self) -> Result<Response> {
+        self.scan()?;
+        let mut status = self.agent.status()?;
+        status.unmatched = self.rules.unmatched(&self.hierarchy);
+        Ok(Response::Status(status))
+    }
+
+    fn set(&mut self, selector: Selector, settings: Settings) -> Result<Response> {
+        if let Err((_, why)) = settings.check() {
+            bail!(why);
+        }
+        Program::find(&settings)?;
+        let cgroups = selector.find(&self.hierarchy);
+        ensure!(!cgroups.is_empty(), "{selector} names no cgroup");
+        if settings.budget.is_none() && cgroups.iter().all(|it| it.levels().is_empty()) {
+            bail!("a policy cannot help {:?}: {NO_LIMIT}", cgroups[0].to_string());
+        }
+        // Setting the same again starts afresh, which reads an object again and ends a backoff.
+        for settings in [None, Some(settings)] {
+            self.rules.put_first(selector.clone(), settings)?;
+            self.scan()?;
+        }
+        Ok(Response::Changed(cgroups.iter().map(ToString::to_string).collect()))
+    }
+
+    fn unset(&mut self, selector: Selector) -> Result<Response> {
+        let mut cgroups = selector.find(&self.hierarchy);
+        cgroups.retain(|cgroup| self.agent.managed().any(|it| it.cgroup == *cgroup));
+        self.rules.put_first(selector, None)?;
+        self.scan()?;
+        Ok(Response::Changed(cgroups.iter().map(ToString::to_string).collect()))
+    }
+}

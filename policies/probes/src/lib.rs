@@ -1,0 +1,15 @@
+//! The only eBPF that reads the kernel's structures. It reports what enters, is read in and leaves
+//! the page cache of the cgroups that the agent watches, and changes nothing.
+//!
+//! The object is part of `downstack-agent` and changes with it. Nothing here is a public interface.
+
+#![no_std]
+
+#[doc(hidden)]
+pub mod abi;
+#[cfg(target_arch = "bpf")]
+mod kernel;
+#[cfg(target_arch = "bpf")]
+mod maps;
+#[cfg(target_arch = "bpf")]
+mod programs;
