@@ -2,6 +2,7 @@
 
 pub mod events;
 pub mod guest;
+pub mod lab;
 mod process;
 mod proxy;
 mod served;

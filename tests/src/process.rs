@@ -1,5 +1,6 @@
 //! The real programs.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
@@ -82,7 +83,7 @@ pub fn downstack(words: &str, input: &[u8]) -> Ran {
     Ran::of(Command::new(binary("downstack")).args(words.split_whitespace()), input)
 }
 
-/// A running `downstack-target`, which is killed when this is dropped.
+/// A running `downstack-target` or `downstack-agent`, which is killed when this is dropped.
 pub struct Daemon {
     child: Child,
     log: NamedTempFile,
@@ -98,20 +99,36 @@ impl Daemon {
         command
     }
 
-    /// Starts it, and waits until it is ready.
+    /// Starts a target, and waits until it is ready.
     pub fn start(command: &mut Command) -> Self {
+        let mut daemon = Self::spawn(command);
+        let line =
+            BufReader::new(daemon.child.stdout.take().expect("it has a pipe")).lines().next();
+        daemon.url = line.and_then(Result::ok).unwrap_or_default();
+        assert!(!daemon.url.is_empty(), "the target did not start: {}", daemon.log());
+        daemon
+    }
+
+    /// Starts it, and waits until it has logged `text`.
+    pub fn start_until(command: &mut Command, text: &str) -> Self {
+        let mut daemon = Self::spawn(command);
+        crate::eventually("it had started", || {
+            assert!(matches!(daemon.child.try_wait(), Ok(None)), "it has ended");
+            daemon.log().contains(text)
+        });
+        daemon
+    }
+
+    fn spawn(command: &mut Command) -> Self {
         let log = NamedTempFile::new().expect("a temporary file");
         let to_log = File::options().append(true).open(&log).expect("the log opens");
-        let mut child = command
+        let child = command
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(to_log)
             .spawn()
             .expect("it starts");
-        let line = BufReader::new(child.stdout.take().expect("it has a pipe")).lines().next();
-        let daemon = Self { child, log, url: line.and_then(Result::ok).unwrap_or_default() };
-        assert!(!daemon.url.is_empty(), "the target did not start: {}", daemon.log());
-        daemon
+        Self { child, log, url: String::new() }
     }
 
     /// The address in its URL.
@@ -138,7 +155,7 @@ impl Daemon {
         let outcomes = || self.log().matches(" configuration").count();
         let before = outcomes();
         self.signal(Signal::HUP);
-        crate::eventually("the target reloaded", || outcomes() > before);
+        crate::eventually("it reloaded", || outcomes() > before);
     }
 
     /// Sends it a signal and waits for it to end.
@@ -155,6 +172,21 @@ impl Daemon {
     /// How many descriptors it has open.
     pub fn descriptors(&self) -> usize {
         fs::read_dir(self.proc("fd")).expect("it is running").count()
+    }
+
+    /// The ids of the eBPF programs that it has loaded.
+    pub fn programs(&self) -> BTreeSet<u64> {
+        self.ids("prog_id:")
+    }
+
+    /// How many eBPF programs it has attached.
+    pub fn links(&self) -> usize {
+        self.ids("link_id:").len()
+    }
+
+    fn ids(&self, name: &str) -> BTreeSet<u64> {
+        let descriptors = fs::read_dir(self.proc("fdinfo")).expect("it is running").flatten();
+        descriptors.map(|it| Self::figure(&it.path(), name)).filter(|&id| id != 0).collect()
     }
 
     /// A number in a file such as `status`, from the line that starts with `name`.
@@ -178,7 +210,7 @@ impl Drop for Daemon {
         if std::thread::panicking() {
             let log = self.log();
             eprintln!(
-                "the end of the target's log:\n{}",
+                "the end of the daemon's log:\n{}",
                 &log[log.floor_char_boundary(log.len().saturating_sub(4000))..]
             );
         }

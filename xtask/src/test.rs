@@ -34,9 +34,11 @@ const GROUPS: [Group; 4] = [
     },
     Group {
         module: "needs_root",
-        what: "the comparisons with the kernel's eBPF, and real disks that fill and stall",
+        what: "the comparisons with the kernel's eBPF, real disks that fill and stall, and the agent",
         needs_root: true,
         programs: &[
+            ("clang", "clang"),
+            ("mkfs.xfs", "xfsprogs"),
             ("mkfs.ext4", "e2fsprogs"),
             ("losetup", "mount"),
             ("fsfreeze", "util-linux"),
@@ -46,12 +48,15 @@ const GROUPS: [Group; 4] = [
     },
     Group {
         module: "needs_guest",
-        what: "Linux's own NVMe host, target and verifier, from Debian's kernel package, in QEMU",
+        what: "Linux's own NVMe host, target, verifier and cgroup v2, from Debian's kernel package, in QEMU",
         needs_root: true,
         programs: &[
             ("apt-get", "apt"),
             ("qemu-system-x86_64", "qemu-system-x86"),
             ("busybox", "busybox-static"),
+            ("clang", "clang"),
+            ("systemd-run", "systemd"),
+            ("dbus-daemon", "dbus"),
             ("cpio", "cpio"),
             ("depmod", "kmod"),
             ("ip", "iproute2"),

@@ -8,7 +8,7 @@ use downstack_control::agent::{CGROUPS_MAX, Cgroup, Settings, Status};
 use downstack_probes::abi::{Kind, Record, SLOTS};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use crate::kernel::{Priority, Probes, check_requirements};
+use crate::kernel::{Priority, Probes, check_requirements, trim_heap};
 use crate::managed::Managed;
 
 const _: () = assert!(CGROUPS_MAX <= SLOTS);
@@ -34,6 +34,7 @@ impl Agent {
     pub(crate) fn start() -> Result<Self> {
         check_requirements()?;
         let (probes, poller) = (Probes::load()?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        trim_heap();
         // The queue is readable at its first record, but signalled only when a probe asks.
         epoll::add(&poller, &probes, EventData::new_u64(PROBES), EventFlags::IN | EventFlags::ET)?;
         let (cgroups, records) = Default::default();

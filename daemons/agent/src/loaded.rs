@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::os::fd::AsFd;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use aya::maps::{Map, MapInfo};
 use aya::programs::{ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun};
@@ -62,6 +63,17 @@ impl From<ProgramError> for LoadError {
     }
 }
 
+/// One for the whole process, because making one parses all the kernel's BTF. It keeps what it is
+/// told, by name, from one object to the next.
+pub(crate) fn loader() -> MutexGuard<'static, EbpfLoader<'static>> {
+    static LOADER: LazyLock<Mutex<EbpfLoader<'static>>> = LazyLock::new(|| {
+        let mut loader = EbpfLoader::new();
+        loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG);
+        Mutex::new(loader)
+    });
+    LOADER.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// What a policy's object says of itself.
 pub fn describe(object: &[u8]) -> Result<About, LoadError> {
     let elf = object::File::parse(object).map_err(|_| LoadError::NotAPolicy("it is not ELF"))?;
@@ -81,9 +93,7 @@ impl LoadedPolicy {
     /// Sizes the object's maps, and has the kernel verify it.
     pub fn load(object: &[u8], setup: &Setup) -> Result<Self, LoadError> {
         describe(object)?;
-        let mut ebpf = EbpfLoader::new()
-            .btf(None)
-            .verifier_log_level(VerifierLogLevel::DEBUG)
+        let mut ebpf = loader()
             .map_max_entries(abi::NODES_MAP, setup.tables.nodes)
             .map_max_entries(abi::BUCKETS_MAP, setup.tables.bucket_pairs)
             // The copy is aligned.

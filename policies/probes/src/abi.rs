@@ -21,7 +21,7 @@ const SLOT_BITS: u32 = 10;
 const PAGES_MAX: u64 = (1 << (32 - KIND_BITS - SLOT_BITS)) - 1;
 
 /// Where this kernel keeps what the probes read. Unless said otherwise, each is the offset of a
-/// field in its structure. It is the read-only global `LAYOUT`, so the verifier knows each value.
+/// field in its structure. It is the read-only global `PROBES_LAYOUT`, so the verifier knows each value.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Layout {

@@ -22,12 +22,12 @@ const RWSEM_NONSPINNABLE: u64 = 2;
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".rodata")]
 // SAFETY: it is made of integers.
-static LAYOUT: Layout = unsafe { core::mem::zeroed() };
+static PROBES_LAYOUT: Layout = unsafe { core::mem::zeroed() };
 
 /// A field of the layout, which the loader has written and the compiler takes for zero.
 macro_rules! at {
     ($field:ident) => {
-        given(&LAYOUT.$field)
+        given(&PROBES_LAYOUT.$field)
     };
 }
 

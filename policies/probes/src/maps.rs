@@ -50,7 +50,7 @@ static WATCHED: Map = Map::new(BPF_MAP_TYPE_HASH, 8, 4, SLOTS as u32, 0);
 static BOARD: Map = Map::new(BPF_MAP_TYPE_ARRAY, 4, size_of::<Board>(), 1, BPF_F_MMAPABLE);
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "maps")]
-static RINGS: Map = Map::new(BPF_MAP_TYPE_ARRAY, 4, size_of::<Ring>(), 1, BPF_F_MMAPABLE);
+static PROBES_RINGS: Map = Map::new(BPF_MAP_TYPE_ARRAY, 4, size_of::<Ring>(), 1, BPF_F_MMAPABLE);
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "maps")]
 static QUEUE: Map = Map::new(BPF_MAP_TYPE_RINGBUF, 0, 0, QUEUE_BYTES, 0);
@@ -73,7 +73,9 @@ pub(crate) fn board() -> Option<&'static Board> {
 pub(crate) fn ring() -> Option<&'static Ring> {
     const BPF_GET_SMP_PROCESSOR_ID: usize = 8;
     // SAFETY: this is the helper's signature, and these are the map's types.
-    unsafe { RINGS.get(transmute::<usize, extern "C" fn() -> u32>(BPF_GET_SMP_PROCESSOR_ID)()) }
+    unsafe {
+        PROBES_RINGS.get(transmute::<usize, extern "C" fn() -> u32>(BPF_GET_SMP_PROCESSOR_ID)())
+    }
 }
 
 /// Adds a record to the queue, and says whether there was room.

@@ -7,6 +7,7 @@
 
 mod access;
 mod admin;
+mod agent;
 mod blocks;
 mod cli;
 mod client;

@@ -1,5 +1,6 @@
 //! What the agent asks of the kernel.
 
+mod btf;
 mod layout;
 mod priority;
 mod probes;
@@ -14,4 +15,14 @@ pub(crate) use self::walk::{Progress, Walk};
 /// The size of a page, as a power of two.
 pub(crate) fn page_shift() -> u32 {
     rustix::param::page_size().ilog2()
+}
+
+/// Gives back the tens of MiB that aya frees after it has loaded an object.
+pub(crate) fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    #[expect(unsafe_code, reason = "it is a C function")]
+    // SAFETY: it takes no pointer, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }

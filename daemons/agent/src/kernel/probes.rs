@@ -7,13 +7,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::maps::{HashMap, Map, MapData, RingBuf};
 use aya::programs::tp_btf::BtfTracePointLink;
 use aya::programs::{BtfTracePoint, RawTracePoint, RawTracePointRunOptions, TestRun};
-use aya::{Btf, Ebpf, EbpfLoader, Endianness};
+use aya::{Btf, Ebpf, Endianness};
 use downstack_probes::abi::{Board, QUEUE_BYTES, RING_RECORDS, Record, Ring};
 use memmap2::{MmapOptions, MmapRaw};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::layout::Tree;
-use crate::LoadError;
+use crate::loaded::{LoadError, loader};
 
 const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 const CHANGES: [&str; 2] = ["mm_filemap_delete_from_page_cache", "mm_filemap_add_to_page_cache"];
@@ -43,24 +43,23 @@ impl Probes {
             anyhow!("the agent needs a kernel with BTF, and cannot read {BTF_PATH}: {error}")
         })?;
         let unknown = || format!("the agent does not know the structures of Linux {release}");
-        let btf = Btf::parse(&bytes, Endianness::default()).with_context(unknown)?;
-        for name in CHANGES.iter().chain(&READS) {
-            let kind = aya_obj::btf::BtfKind::Typedef;
+        let btf = super::btf::Btf::parse(&bytes).with_context(unknown)?;
+        for name in READS.iter().chain(&CHANGES) {
             ensure!(
-                btf.id_by_type_name_kind(&format!("btf_trace_{name}"), kind).is_ok(),
+                btf.has_typedef(&format!("btf_trace_{name}")),
                 "the agent needs Linux 6.12 or later: {release} lacks the tracepoint {name}"
             );
         }
-        let tree = Tree::find(&bytes).with_context(unknown)?;
+        let tree = Tree::find(&btf).with_context(unknown)?;
+        let btf = Btf::parse(&bytes, Endianness::default()).with_context(unknown)?;
         Self::load_for(tree, &btf).context("cannot load the probes")
     }
 
     fn load_for(tree: Tree, btf: &Btf) -> Result<Self> {
         let processors = aya::util::nr_cpus().map_err(|(_, error)| error)?;
-        let mut ebpf = EbpfLoader::new()
-            .btf(None)
-            .override_global("LAYOUT", tree.probes.as_bytes(), true)
-            .map_max_entries("RINGS", processors.try_into()?)
+        let mut ebpf = loader()
+            .override_global("PROBES_LAYOUT", &*tree.probes.as_bytes().to_vec().leak(), false)
+            .map_max_entries("PROBES_RINGS", processors.try_into()?)
             // The copy is aligned.
             .load(&Vec::from(downstack_objects::PROBES))?;
         for name in CHANGES.iter().chain(&READS) {
@@ -77,7 +76,7 @@ impl Probes {
         };
         Ok(Self {
             board: mapped("BOARD", size_of::<Board>())?,
-            rings: mapped("RINGS", processors * size_of::<Ring>())?,
+            rings: mapped("PROBES_RINGS", processors * size_of::<Ring>())?,
             watched: ebpf.take_map("WATCHED").context("WATCHED")?.try_into()?,
             queue: ebpf.take_map("QUEUE").context("QUEUE")?.try_into()?,
             tails: vec![0; processors],

@@ -1,0 +1,135 @@
+//! Pages and files of every kind.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use downstack_control::agent::State;
+use downstack_tests::eventually;
+use downstack_tests::lab::{Group, Lab, MIB};
+
+use super::{PAGES_PER_MIB, rule};
+
+fn until_within(group: &Group, mib: u64) {
+    eventually(&format!("it had at most {mib} MiB"), || group.memory().usage <= mib * MIB);
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_cold_pass_hits_nothing_and_a_warm_one_everything() {
+    let lab = Lab::open();
+    lab.file("data", 8);
+    let mut workload = lab.group("a", 64).workload();
+    let _agent = lab.agent(&rule("a", "lru", "count_hits = true"));
+    let mut before = lab.until("a", State::Idle).totals;
+    for step in
+        ["scan data 1 1KiB", "scan data 1 6KiB", "scan data 1", "scan data 1 4MiB", "map data"]
+    {
+        lab.chill("data");
+        for missed in [8 * PAGES_PER_MIB, 0] {
+            workload.step(step);
+            workload.step("release");
+            let after = lab.status("a").totals;
+            // The workload's own code is mapped in too, and it reads little else.
+            let read = after.pages_read - before.pages_read;
+            assert!(read.abs_diff(8 * PAGES_PER_MIB) < 200, "{step}: {read}");
+            assert!(
+                (after.pages_missed - before.pages_missed).abs_diff(missed) < 64,
+                "{step}: {after:?}"
+            );
+            assert_eq!(after.bytes_read, after.pages_missed * 4096);
+            before = after;
+        }
+    }
+    assert!((before.hit_ratio.unwrap() - 0.5).abs() < 0.05, "{before:?}");
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn only_pages_that_really_went_count_as_evicted() {
+    let lab = Lab::open();
+    lab.file("data", 32);
+    lab.file("mapped", 4);
+    let group = lab.top.child("a");
+    let (mut workload, _agent) =
+        (group.workload(), lab.agent(&rule("a", "fifo", "budget = '16MiB'")));
+    lab.until("a", State::Idle);
+    let stamp = || {
+        fs::metadata(lab.path("data"))
+            .map(|it| (it.mtime_nsec(), it.ctime_nsec(), it.blocks()))
+            .unwrap()
+    };
+    let before = stamp();
+    // Single pages, large folios that are read a page at a time, whole ones, mapped, and dirty.
+    let steps = ["uniform data 6000", "scan data 1 4KiB", "scan data 1 2MiB", "write dirty 32MiB"];
+    workload.step("scan mapped 1");
+    workload.step("map mapped");
+    for step in steps {
+        workload.step(step);
+        until_within(&group, 16);
+    }
+    eventually("what came in and is not there was what was evicted", || {
+        let (totals, cache) = (lab.status("a").totals, group.memory().cache);
+        let kept = totals.bytes_read + 32 * MIB - totals.policy_evicted_pages * 4096;
+        kept.abs_diff(cache) < MIB
+    });
+    assert_eq!(workload.step("scan mapped 1"), 0.0);
+    assert_eq!(stamp(), before);
+    assert!(fs::read(lab.path("dirty")).unwrap() == vec![1; 32 << 20]);
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_file_that_another_cgroup_shares_keeps_that_ones_pages() {
+    let lab = Lab::open();
+    lab.file("data", 32);
+    let (ours, theirs) = (lab.top.child("a"), lab.top.child("b"));
+    let (mut workload, mut neighbour) = (ours.workload(), theirs.workload());
+    let _agent = lab.agent(&rule("a", "lru", "budget = '8MiB'"));
+    lab.until("a", State::Idle);
+    neighbour.step("uniform data 3000");
+    let cached = theirs.memory().cache;
+    workload.step("scan data 3");
+    until_within(&ours, 8);
+    assert!(lab.status("a").totals.policy_evicted_pages > 16 * PAGES_PER_MIB);
+    assert!(cached > 8 * MIB && theirs.memory().cache >= cached);
+}
+
+/// The agent can reach this filesystem only through the workload's namespace.
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn it_evicts_through_overlayfs_in_a_container_and_holds_nothing_open() {
+    let lab = Lab::open();
+    let _agent = lab.agent(&rule("*", "lru", "budget = '8MiB'"));
+    // An inode far into a large XFS has a number of over 32 bits.
+    let makers = [
+        ("ext4", "1G", "-q -E lazy_itable_init,lazy_journal_init"),
+        ("xfs", "6T", "-q -l size=64m"),
+    ];
+    for (kind, size, flags) in makers {
+        // The image is sparse, and the guest's disk holds it too.
+        lab.shell(&format!(
+            "truncate -s {size} {kind}; mkfs.{kind} {flags} {kind}; mkdir -p disk merged"
+        ));
+        let group = lab.top.child(kind);
+        let mut workload = group.workload_after(&format!(
+            "mount -o loop {kind} disk; mkdir disk/1 disk/2 disk/3 disk/lower disk/upper disk/work
+            for name in data gone; do head -c 24M /dev/zero | dd of=disk/lower/$name bs=1M iflag=fullblock oflag=direct status=none; done
+            [ {kind} = ext4 ] || [ $(stat -c %i disk/lower/data) -gt 4294967296 ]
+            mount -t overlay -o lowerdir=disk/lower,upperdir=disk/upper,workdir=disk/work none merged
+            exec 7<disk/lower/gone; rm disk/lower/gone"
+        ));
+        lab.until(kind, State::Idle);
+        for (pass, file) in [(1, "merged/data"), (2, "/proc/self/fd/7")] {
+            workload.step(&format!("scan {file} 1"));
+            eventually("most of it was evicted", || {
+                lab.status(kind).totals.policy_evicted_pages > (pass * 24 - 10) * PAGES_PER_MIB
+            });
+        }
+        assert_eq!(lab.status(kind).last_error, None);
+        // The loop device lets go only when no file on it is open, the deleted one included.
+        drop(workload);
+        eventually("it was unmounted", || {
+            lab.shell(&format!("losetup --associated {kind}")).is_empty()
+        });
+    }
+}

@@ -1,0 +1,165 @@
+//! Where the agent must do nothing, or let go.
+
+use downstack_control::agent::State;
+use downstack_tests::eventually;
+use downstack_tests::lab::{Lab, MIB};
+use rustix::process::Signal;
+
+use super::rule;
+use crate::agent::{FAULTS, faulty};
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn what_fits_is_left_alone_and_reads_are_watched_only_near_the_limit() {
+    let lab = Lab::open();
+    lab.file("small", 16);
+    lab.file("rest", 13);
+    let mut workload = lab.group("a", 32).workload();
+    let agent = lab.agent(&rule("a", "mru", ""));
+    lab.until("a", State::Idle);
+    workload.step("scan small 2");
+    assert!(!lab.all().watching_reads && agent.links() == 2);
+    assert_eq!(lab.status("a").totals.hit_ratio, None);
+
+    workload.step("scan rest 3");
+    let status = lab.until("a", State::Watching);
+    assert!(lab.all().watching_reads && agent.links() == 5);
+    assert_eq!((status.totals.policy_evicted_pages, status.headroom_bytes), (0, 0));
+
+    lab.chill("rest");
+    lab.until("a", State::Idle);
+    assert_eq!(agent.links(), 2);
+    lab.downstack("policy unset TOP/a").success();
+    assert_eq!(agent.links(), 0);
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn mru_recovers_when_the_working_set_changes() {
+    let lab = Lab::open();
+    lab.file("old", 46);
+    lab.file("new", 20);
+    let mut workload = lab.group("a", 32).workload();
+    let _agent = lab.agent(&rule("a", "mru", ""));
+    lab.until("a", State::Idle);
+    workload.step("scan old 4");
+    let fetched = [workload.step("scan new 5"), workload.step("scan new 3")];
+    assert!(fetched[0] < 85.0 && fetched[1] < 1.0, "{fetched:?}");
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn it_stands_down_where_it_cannot_help_and_comes_back() {
+    let lab = Lab::open();
+    lab.file("data", 46);
+    lab.file("theirs", 20);
+    let (mut workload, shared) = (lab.group("a", 32).workload(), lab.group("shared", 32));
+    let (mut ours, mut theirs) =
+        (shared.child("ours").workload(), shared.child("theirs").workload());
+    lab.top.child("unlimited");
+    let _agent =
+        lab.agent(&["a", "shared/ours", "unlimited"].map(|it| rule(it, "lru", "")).concat());
+    let reason = |name| lab.until(name, State::StoodDown).reason.unwrap();
+    assert!(reason("unlimited").contains("no memory limit"));
+    lab.downstack("policy set TOP/unlimited mru").fails_with("no memory limit");
+
+    for (step, why) in [("map data", "is mapped (mmap)"), ("allocate 27MiB", "is anonymous")] {
+        lab.chill("data");
+        workload.step(step);
+        assert!(reason("a").contains(why), "{}", reason("a"));
+        assert_eq!(lab.status("a").map_bytes, 0);
+        workload.step("release");
+        eventually("it was steering again", || {
+            workload.step("scan data 1");
+            lab.status("a").state == State::Steering
+        });
+    }
+
+    lab.chill("data");
+    theirs.step("scan theirs 3");
+    ours.step("uniform data 2000");
+    assert!(reason("shared/ours").contains("shares the limit of"));
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_faulty_policy_is_detached_with_its_reason() {
+    let lab = Lab::open();
+    lab.file("data", 24);
+    let mut workload = lab.group("a", 16).workload();
+    let _agent = lab.agent("");
+    let reasons = [
+        "verifier refused it: R",
+        "not its cgroup's",
+        "stopped making progress",
+        "names no victim",
+    ];
+    for (fault, wanted) in FAULTS.into_iter().zip(reasons) {
+        lab.downstack(&format!("policy set TOP/a {}", faulty(fault).display()));
+        eventually("it failed", || {
+            workload.step("scan data 1");
+            lab.status("a").state == State::Failed
+        });
+        let status = lab.status("a");
+        let reason = status.last_error.unwrap();
+        assert!(reason.contains(wanted) && reason.len() < 300, "{reason}");
+        assert_eq!((status.map_bytes, status.totals.policy_evicted_pages), (0, 0));
+        assert!(lab.downstack("status").success().contains(&format!("failed: {reason}")));
+    }
+    let refused = faulty(FAULTS[0]).display().to_string();
+    lab.downstack(&format!("policy set TOP/a {refused}")).fails_with(reasons[0]);
+    lab.downstack(&format!("run --parent TOP -p {refused} -m 16MiB echo ran"))
+        .fails_with(reasons[0]);
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn after_kill_9_nothing_is_left_and_it_can_start_again() {
+    let lab = Lab::open();
+    lab.file("data", 46);
+    let group = lab.group("a", 32);
+    let (mut workload, rules) = (group.workload(), rule("a", "mru", ""));
+    let (settings, mut agent) = (group.settings(), lab.agent(&rules));
+    lab.until("a", State::Idle);
+    workload.step("scan data 2");
+    let programs = agent.programs();
+    assert_eq!((programs.len(), agent.links()), (8, 5));
+
+    workload.begin("scan data 4");
+    agent.end(Signal::KILL);
+    workload.finish();
+    eventually("its programs had gone", || {
+        aya::programs::loaded_programs().flatten().all(|it| !programs.contains(&it.id().into()))
+    });
+    assert_eq!(group.settings(), settings);
+
+    let _agent = lab.agent(&rules);
+    lab.until("a", State::Watching);
+    workload.step("scan data 2");
+    assert!(workload.step("scan data 2") < 46.0);
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn lost_events_are_counted_and_the_picture_is_repaired() {
+    let lab = Lab::open();
+    lab.file("before", 12);
+    lab.shell("truncate -s 8G holes");
+    let group = lab.group("a", 32);
+    let (mut workload, agent) =
+        (group.workload(), lab.agent(&rule("a", "lfu", "count_hits = true")));
+    lab.until("a", State::Idle);
+    workload.step("scan before 3");
+    agent.signal(Signal::STOP);
+    workload.step("uniform holes 50000");
+    lab.chill("before");
+    lab.chill("holes");
+    lab.file("after", 5);
+    workload.step("scan after 1");
+    agent.signal(Signal::CONT);
+    eventually("the policy knew just what is cached", || {
+        let status = lab.status("a");
+        status.totals.lost_events > 20_000 && status.tracked_bytes == 5 * MIB
+    });
+    assert_eq!(lab.status("a").last_error, None);
+}
