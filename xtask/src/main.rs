@@ -1,6 +1,7 @@
 //! `cargo xtask`: the demo, the tests, the benchmarks, the fuzzers and the eBPF build.
 
 mod bench;
+mod bench_agent;
 mod bench_sim;
 mod bpf;
 mod demo;
@@ -25,6 +26,8 @@ enum Task {
     Bench(bench::Args),
     /// Measure the simulator against libCacheSim, as docs/performance.md does
     BenchSim(bench_sim::Args),
+    /// Measure the agent against the kernel, as docs/performance.md does
+    BenchAgent(bench_agent::Args),
     /// Start an eviction policy of your own
     NewPolicy(new_policy::Args),
     /// Run a fuzzer
@@ -43,6 +46,7 @@ fn main() -> ExitCode {
         Task::Test(args) => args.run(),
         Task::Bench(args) => args.run(),
         Task::BenchSim(args) => args.run(),
+        Task::BenchAgent(args) => args.run(),
         Task::NewPolicy(args) => args.run(),
         Task::Fuzz(args) => args.run(),
         Task::BuildBpf { check: true } => bpf::check(),

@@ -29,7 +29,7 @@ struct Args {
 
 #[derive(Subcommand)]
 enum Command {
-    #[command(hide = true, bin_name = "downstack run")]
+    #[command(hide = true, override_usage = "downstack run [OPTIONS] --policy <POLICY> --memory <SIZE> -- <COMMAND>...")]
     Run(run::Args),
 }
 

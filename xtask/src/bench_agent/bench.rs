@@ -1,0 +1,229 @@
+//! Runs commands under `downstack run`, and gathers their figures.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{Advice, fadvise};
+use serde_json::Value;
+
+use crate::bench_sim::median;
+use crate::shell::{Run, target_dir};
+
+pub(super) const MIB: u64 = 1 << 20;
+const START_TRIES_MAX: u32 = 600;
+const START_RETRY: Duration = Duration::from_millis(100);
+
+pub(super) struct Bench {
+    pub(super) folder: PathBuf,
+    parent: Option<String>,
+    shrink: u64,
+}
+
+/// What is not measured is NaN.
+#[derive(Clone, Copy)]
+pub(super) struct Figures {
+    pub(super) bytes: f64,
+    pub(super) seconds: f64,
+    pub(super) ops_per_second: f64,
+    pub(super) p99_us: f64,
+    share: f64,
+    cpu_seconds: f64,
+    heap_bytes: f64,
+    map_bytes: f64,
+}
+
+/// A command under `downstack run`, with pipes to it.
+pub(super) struct Running {
+    child: Child,
+    output: BufReader<ChildStdout>,
+    summary: tempfile::NamedTempFile,
+    cgroup: String,
+}
+
+/// `downstack-agent`, with no rules. It is killed when this is dropped.
+pub(super) struct Service<'a>(&'a Bench, Child);
+
+pub(super) fn program(name: &str) -> PathBuf {
+    target_dir().join("release").join(name)
+}
+
+impl Bench {
+    pub(super) fn new(folder: &Path, parent: Option<String>, shrink: u64) -> Result<Self> {
+        if !folder.exists() || fs::read_dir(folder)?.next().is_none() {
+            fs::create_dir_all(folder)?;
+            // PostgreSQL does not run as root.
+            fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
+        }
+        Ok(Self { folder: folder.canonicalize()?, parent, shrink: shrink.max(1) })
+    }
+
+    pub(super) fn scaled(&self, count: u64) -> u64 {
+        count / self.shrink
+    }
+
+    /// Makes a file or a folder unless that has been done, and takes it out of the page cache.
+    pub(super) fn cold(&self, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+        let (path, mark) = (self.folder.join(name), self.folder.join(format!("{name}.made")));
+        if !mark.exists() {
+            eprintln!("making {}", path.display());
+            make(&path)?;
+            File::create(mark)?;
+        }
+        chill(&path)?;
+        Ok(path)
+    }
+
+    /// Starts a shell script. `$0` is the program `workload`.
+    pub(super) fn start(&self, policy: &str, limit_mib: u64, flags: &[&str], script: &str) -> Result<Running> {
+        let (mut run, summary) = (self.downstack(), tempfile::NamedTempFile::new()?);
+        run.args(["run", "--policy", policy, "--memory", &(self.scaled(limit_mib) * MIB).to_string()]);
+        run.args(self.parent.iter().flat_map(|it| ["--parent", it])).arg("--summary").arg(summary.path());
+        run.args(flags).args(["--", "sh", "-ec", &format!("echo $DOWNSTACK_CGROUP; {script}")]);
+        let mut child = run.arg(program("workload")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let output = BufReader::new(child.stdout.take().context("it has no pipe")?);
+        let mut running = Running { child, output, summary, cgroup: String::new() };
+        running.cgroup = running.line()?;
+        Ok(running)
+    }
+
+    fn downstack(&self) -> Command {
+        let mut command = Command::new(program("downstack"));
+        command.current_dir(&self.folder).env("DOWNSTACK_AGENT_SOCKET", "agent.sock");
+        command
+    }
+
+    pub(super) fn service(&self) -> Result<Service<'_>> {
+        fs::write(self.folder.join("agent.toml"), "socket = 'agent.sock'")?;
+        let mut agent = Command::new(program("downstack-agent"));
+        agent.current_dir(&self.folder).args(["--config", "agent.toml", "--log-level", "error"]);
+        let service = Service(self, agent.spawn()?);
+        let is_up = |_| {
+            std::thread::sleep(START_RETRY);
+            self.downstack().arg("status").works()
+        };
+        ensure!((0..START_TRIES_MAX).any(is_up), "the agent did not start");
+        Ok(service)
+    }
+}
+
+pub(super) fn chill(path: &Path) -> Result<()> {
+    if path.is_dir() {
+        return fs::read_dir(path)?.try_for_each(|entry| chill(&entry?.path()));
+    }
+    let file = File::open(path)?;
+    file.sync_data()?;
+    Ok(fadvise(&file, 0, None, Advice::DontNeed)?)
+}
+
+impl Running {
+    fn line(&mut self) -> Result<String> {
+        let mut line = String::new();
+        ensure!(self.output.read_line(&mut line)? > 0, "the command has ended early");
+        Ok(line.trim_end().into())
+    }
+
+    /// Has `workload` take a step, and returns its answer.
+    pub(super) fn step(&mut self, step: &str) -> Result<Value> {
+        writeln!(self.child.stdin.as_ref().context("it has no pipe")?, "{step}")?;
+        Ok(serde_json::from_str(&self.line()?)?)
+    }
+
+    /// The figures of the whole run, and the rest of its output.
+    pub(super) fn finish(mut self) -> Result<(Figures, String)> {
+        drop(self.child.stdin.take());
+        let output = std::io::read_to_string(self.output)?;
+        ensure!(self.child.wait()?.success(), "the command has failed: {output}");
+        let summary: Value = serde_json::from_reader(&self.summary)?;
+        let of_agent = |key| if summary["status"].is_null() { f64::NAN } else { number(&summary[key]) };
+        let figures = Figures {
+            bytes: number(&summary["bytes_read"]),
+            seconds: number(&summary["seconds"]),
+            ops_per_second: f64::NAN,
+            p99_us: f64::NAN,
+            share: number(&summary["status"]["policy_share"]),
+            cpu_seconds: of_agent("agent_cpu_seconds"),
+            heap_bytes: of_agent("agent_resident_bytes"),
+            map_bytes: number(&summary["status"]["map_bytes"]),
+        };
+        Ok((figures, output))
+    }
+
+    /// The same, with the bytes and the time of this answer of `workload`. If a service had the
+    /// cgroup, the agent's figures are its.
+    pub(super) fn finish_with(self, answer: &Value, service: Option<&Service<'_>>) -> Result<Figures> {
+        let of_service = service.map(|it| it.figures(&self.cgroup)).transpose()?;
+        let mut figures = self.finish()?.0;
+        (figures.bytes, figures.seconds) = (number(&answer["bytes"]), number(&answer["seconds"]));
+        if let Some([share, cpu_seconds, heap_bytes, map_bytes]) = of_service {
+            figures = Figures { share, cpu_seconds, heap_bytes, map_bytes, ..figures };
+        }
+        Ok(figures)
+    }
+}
+
+impl Service<'_> {
+    pub(super) fn set(&self, running: &Running, policy: &str) -> Result<()> {
+        self.0.downstack().args(["policy", "set", &running.cgroup, policy]).read().map(drop)
+    }
+
+    fn figures(&self, cgroup: &str) -> Result<[f64; 4]> {
+        let status: Value = serde_json::from_str(&self.0.downstack().args(["status", "--json", cgroup]).read()?)?;
+        let field = |file: &str, start: &str| {
+            let text = fs::read_to_string(format!("/proc/{}/{file}", self.1.id())).ok()?;
+            text.lines().find_map(|line| line.strip_prefix(start)?.split_whitespace().next()?.parse::<f64>().ok())
+        };
+        let (nanoseconds, kib) = field("schedstat", "").zip(field("status", "RssAnon:")).context("it has ended")?;
+        let status = &status["cgroups"][0];
+        Ok([number(&status["policy_share"]), nanoseconds / 1e9, kib * 1024.0, number(&status["map_bytes"])])
+    }
+}
+
+impl Drop for Service<'_> {
+    fn drop(&mut self) {
+        let _ = self.1.kill();
+        let _ = self.1.wait();
+    }
+}
+
+pub(super) fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or(f64::NAN)
+}
+
+impl Figures {
+    pub(super) fn median(runs: &[Self]) -> Self {
+        let of = |figure: fn(&Self) -> f64| median(runs.iter().map(figure));
+        Self {
+            bytes: of(|it| it.bytes),
+            seconds: of(|it| it.seconds),
+            ops_per_second: of(|it| it.ops_per_second),
+            p99_us: of(|it| it.p99_us),
+            share: of(|it| it.share),
+            cpu_seconds: of(|it| it.cpu_seconds),
+            heap_bytes: of(|it| it.heap_bytes),
+            map_bytes: of(|it| it.map_bytes),
+        }
+    }
+
+    pub(super) fn cells(&self, kernel: &Self) -> [String; 7] {
+        let show = |value: f64, digits: usize, unit: &str| {
+            if value.is_finite() { format!("{value:.digits$}{unit}") } else { String::new() }
+        };
+        let pair = |both: [String; 2]| both.join(", ").trim_end_matches([',', ' ']).to_owned();
+        let [read, heap, maps] = [self.bytes, self.heap_bytes, self.map_bytes].map(|it| it / MIB as f64);
+        let change = 100.0 * (self.bytes / kernel.bytes - 1.0);
+        [
+            show(read, 0, ""),
+            if change.is_finite() && self.cpu_seconds.is_finite() { format!("{change:+.1}%") } else { String::new() },
+            show(self.seconds, 2, ""),
+            pair([show(self.ops_per_second, 0, ""), show(self.p99_us, 0, "")]),
+            show(100.0 * self.share, 1, "%"),
+            show(self.cpu_seconds, 1, ""),
+            pair([show(heap, 1, ""), show(maps, 1, "")]),
+        ]
+    }
+}
