@@ -56,6 +56,11 @@ impl Sequence {
         self.rows.iter().any(|row| row.access.class() != Class::DEFAULT)
     }
 
+    /// Whether any access has a time. Where the trace gives none in seconds, it is written as 0.
+    pub fn has_times(&self) -> bool {
+        self.rows.iter().any(|row| row.seconds != 0)
+    }
+
     /// Whether [`Self::write`] can write this format.
     pub fn can_write(format: Format) -> Result<(), Error> {
         match format {

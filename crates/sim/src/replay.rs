@@ -6,6 +6,7 @@ use downstack_control::Spec;
 use downstack_policy::eviction::runtime::abi::{PAGES_MAX, Setup, Tables};
 use downstack_policy::eviction::{Policy, Values};
 use rayon::prelude::*;
+use rustc_hash::FxHashSet;
 
 use crate::belady::Future;
 use crate::catalog::{self, BELADY, Entry, Replay};
@@ -73,15 +74,17 @@ fn unless_it_panics<T>(work: impl FnOnce() -> Result<T, Failure>) -> Result<T, F
 }
 
 impl Plan {
-    /// Each of `policies` with a cache of each of `pages`.
+    /// Each of `policies` with a cache of each of `pages`. One that is named twice is run once.
     pub fn new(policies: &[Spec], pages: &[u64]) -> Result<Self, Error> {
         if let Some(&pages) = pages.iter().find(|pages| !(1..=PAGES_MAX).contains(pages)) {
             return Err(Error::cache_size(pages));
         }
+        let mut labels = FxHashSet::default();
+        let mut policies = policies.iter().map(Planned::named).collect::<Result<Vec<_>, _>>()?;
+        policies.retain(|policy| labels.insert(policy.label.clone()));
         if policies.len() * pages.len() > CACHES_MAX {
             return Err(Error::Range(format!("one run can have at most {CACHES_MAX} caches")));
         }
-        let policies = policies.iter().map(Planned::named).collect::<Result<_, _>>()?;
         Ok(Self { policies, pages: pages.into(), sample: 1.0, distinct_max: u64::MAX })
     }
 
@@ -118,10 +121,10 @@ impl Plan {
         let has_belady = self.policies.iter().any(|policy| policy.engine.is_none());
         let mut future = has_belady.then(|| Ok(Future::default()));
 
-        let (mut chunk, mut next, mut accesses) = (Vec::new(), Vec::new(), 0);
+        let (mut chunk, mut next, mut accesses, mut sampled) = (Vec::new(), Vec::new(), 0, 0);
         let mut read = self.read(trace, &mut chunk)?;
         while read > 0 {
-            accesses += read;
+            (accesses, sampled) = (accesses + read, sampled + chunk.len());
             let look_ahead = || {
                 if let Some(Ok(known)) = &mut future
                     && let Err(failure) = known.extend(chunk.iter().copied())
@@ -136,6 +139,10 @@ impl Plan {
         }
         if accesses == 0 {
             return Err(Error::Empty);
+        } else if sampled == 0 {
+            return Err(Error::Unsuitable(format!(
+                "none of the {accesses} accesses is in the sample; raise --sample, or leave it out"
+            )));
         }
 
         let mut finished = runs.into_iter().map(|run| run.cache.map(|_| run.misses));
@@ -187,7 +194,9 @@ impl Plan {
 
 impl Planned {
     fn of(entry: Entry, spec: &Spec) -> Result<Self, Error> {
-        Ok(Self { label: spec.to_string(), engine: Some((entry, spec.values(entry.about)?)) })
+        let settings = spec.to_string().split_off(spec.name().len());
+        let label = format!("{}{settings}", entry.about.name());
+        Ok(Self { label, engine: Some((entry, spec.values(entry.about)?)) })
     }
 
     fn named(spec: &Spec) -> Result<Self, Error> {
@@ -197,7 +206,7 @@ impl Planned {
         };
         if is_named(BELADY.name()) {
             spec.allow(&[])?;
-            return Ok(Self { label: spec.to_string(), engine: None });
+            return Ok(Self { label: BELADY.name().into(), engine: None });
         }
         if is_named(downstack_eviction::admission::ABOUT.name()) {
             return Err(Error::Unsuitable(

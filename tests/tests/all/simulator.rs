@@ -1,9 +1,13 @@
 //! `downstack sim` and its library: the policies' results, sizes, sampling and output.
 
+use std::collections::HashSet;
 use std::fs;
 
+use downstack_eviction::Visitor;
+use downstack_policy::eviction::runtime::Engine;
+use downstack_policy::eviction::runtime::abi::{Event, Setup, Tables};
 use downstack_policy::eviction::{About, Cache, Folio, List, Policy};
-use downstack_sim::{Failure, Plan, Survey, Trace};
+use downstack_sim::{Access, Failure, Plan, Survey, Trace};
 use downstack_tests::{downstack, scratch_dir};
 use serde_json::json;
 
@@ -24,6 +28,75 @@ fn a_small_trace_gives_the_counts_worked_out_on_paper() {
         csv,
         "policy,pages,accesses,misses,miss_ratio\ns3fifo:small=0.5:ghost=1,2,2,1,0.500000\n"
     );
+}
+
+#[test]
+fn numbers_and_names_can_be_written_as_people_do() {
+    let words =
+        "sim --generate loop --pages 1e4 --limit 1.5e3 -p Linux,linux,S3-FIFO:small=0.2,Belady";
+    let csv = downstack(&format!("{words} --csv"), b"").success();
+    let rows =
+        ["linux", "s3fifo:small=0.2", "belady"].map(|it| format!("{it},10000,1500,1500,1.000000"));
+    assert_eq!(Vec::from_iter(csv.lines().skip(1)), rows);
+}
+
+/// Replays a workload in the simulator, and as the events that the kernel's build would be given.
+struct BothWays {
+    workload: &'static str,
+    pages: u64,
+}
+
+impl BothWays {
+    fn misses_by_events<P: Policy>(&self, accesses: &[Access]) -> u64 {
+        let (tables, values) = (Tables::new(&P::ABOUT, self.pages), P::ABOUT.defaults());
+        let mut engine = Engine::<P>::new(&Setup { capacity: self.pages, tables, values }).unwrap();
+        let (mut cached, mut misses) = (HashSet::new(), 0);
+        for (key, class) in accesses.iter().map(|it| (it.key(), it.class())) {
+            if cached.insert(key) {
+                misses += 1;
+                engine.handle(Event::added(key, 1, class), drop);
+            }
+            if cached.len() as u64 > self.pages {
+                let mut victim = None;
+                engine.handle(Event::evict(1), |it| victim = Some(it.key()));
+                assert!(cached.remove(&victim.unwrap()));
+                engine.handle(Event::removed(victim.unwrap()), drop);
+            }
+            engine.handle(Event::read(key, 1, class), drop);
+        }
+        misses
+    }
+}
+
+impl Visitor for BothWays {
+    fn visit<P: Policy>(&mut self) {
+        let (about, mut accesses) = (P::ABOUT, Vec::new());
+        let spec = format!("{}:accesses=3e4", self.workload).parse().unwrap();
+        Trace::generate(&spec).unwrap().fill(&mut accesses, usize::MAX).unwrap();
+        let plan = Plan::new(&[about.name().parse().unwrap()], &[self.pages]).unwrap();
+        let outcome = plan.run(&mut Trace::generate(&spec).unwrap()).unwrap().remove(0);
+        let (simulated, by_events) =
+            (outcome.misses.unwrap(), self.misses_by_events::<P>(&accesses));
+        let points = 100.0 * simulated.abs_diff(by_events) as f64 / accesses.len() as f64;
+        let is_exact = ["fifo", "lru", "clock", "sieve", "s3fifo", "mglru"].contains(&about.name());
+        let allowed = if is_exact { 0.0 } else { 1.5 };
+        assert!(points <= allowed, "{}, {spec}, {} pages: {points}", about.name(), self.pages);
+    }
+}
+
+#[test]
+fn the_events_that_the_kernel_runs_give_the_simulated_misses() {
+    for workload in [
+        "zipf:pages=5000",
+        "loop:pages=700",
+        "get-scan:pages=5000",
+        "ycsb-d:pages=5000",
+        "ycsb-e:pages=5000",
+    ] {
+        for pages in [50, 500] {
+            downstack_eviction::each(&mut BothWays { workload, pages });
+        }
+    }
 }
 
 #[test]
@@ -187,6 +260,11 @@ fn mistakes_in_the_flags_are_named() {
         ("--size 0%", "a percentage is above 0"),
         ("--page-size 0 --size 1MiB", "--page-size is from 512"),
         ("--sample 2", "--sample is from"),
+        ("--sample 0.0001", "none of the 1 accesses is in the sample; raise --sample"),
+        ("--pages 10.000", "a whole number, as in 10000 or 1e4"),
+        ("--pages 1e-1", "a whole number"),
+        ("--limit 0e4", "at least 1"),
+        ("--plot /no/such/a.png", "--plot draws SVG, so name the file /no/such/a.svg"),
         ("--plot /no/such/folder/a.svg", "cannot write /no/such/folder/a.svg"),
     ] {
         downstack(&format!("sim - {words}"), b"1\n").fails_with(message);
@@ -198,13 +276,13 @@ fn mistakes_in_the_flags_are_named() {
 #[test]
 fn the_plot_has_a_curve_for_each_policy_and_keeps_a_name_as_text() {
     let folder = scratch_dir();
-    let (trace, plot) = (folder.path().join("<b>&.txt"), folder.path().join("plot.svg"));
+    let (trace, plot) = (folder.path().join("<b>&"), folder.path().join("plot.svg"));
     fs::write(&trace, "1\n2\n1\n3\n1\n").unwrap();
     let words = format!("sim {} -p lru,belady --pages 1,2,3 --plot", trace.display());
     downstack(&format!("{words} {}", plot.display()), b"").success();
     let svg = fs::read_to_string(plot).unwrap();
     assert!(
-        svg.contains("&lt;b&gt;&amp;.txt") && svg.contains("\nlru\n") && svg.contains("\nbelady\n")
+        svg.contains("&lt;b&gt;&amp;") && svg.contains("\nlru\n") && svg.contains("\nbelady\n")
     );
     downstack(&format!("{words} {}", trace.display()), b"").fails_with("is the trace itself");
     let full = downstack(&format!("{words} /dev/full"), b"");

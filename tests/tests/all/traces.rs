@@ -27,6 +27,12 @@ fn refused(flags: &str, input: impl AsRef<[u8]>, message: &str) {
     downstack(&format!("sim - --policy lru --pages 9 {flags}"), input.as_ref()).fails_with(message);
 }
 
+#[track_caller]
+fn noted(flags: &str, input: impl AsRef<[u8]>, note: &str) {
+    let ran = downstack(&format!("trace info - {flags}"), input.as_ref());
+    assert!(ran.code == Some(0) && ran.err.matches(note).count() == 1, "no {note:?} in {ran:?}");
+}
+
 fn oracle(ids: &[u64]) -> Vec<u8> {
     let record =
         |id: &u64| [&[0; 4][..], &id.to_le_bytes(), &1u32.to_le_bytes(), &[0xff; 8]].concat();
@@ -204,6 +210,156 @@ fn csv_survives_a_round_trip_through_binary_and_a_failure_keeps_the_old_file() {
     assert_eq!(folder.path().read_dir().unwrap().count(), 1);
     downstack("trace convert - --to csv --output /dev/full", csv.as_bytes())
         .fails_with("No space left");
+}
+
+#[test]
+fn the_names_in_a_header_count_for_more_than_the_shape_of_the_rows() {
+    let rows = "1,web,0,Read,0,512,30\n2,web,0,Read,8,512,30\n3,web,0,Read,0,512,30\n";
+    let sectors = format!("time,host,disk,op,lba,size,latency\n{rows}");
+    assert_eq!([pattern("", &sectors), pattern("", rows)], ["aba", "aaa"]);
+    noted("", &sectors, "read as csv: addresses in column 5 \"lba\", in units of 512 bytes");
+    noted("", rows, "read as msr: addresses in column 5, in bytes; lengths in column 6");
+    noted("", format!("time,host,disk,op,offset,size,latency\n{rows}"), "read as msr");
+    let swapped = "time,host,disk,op,size,offset,latency\n1,a,0,Read,1,0,3\n2,a,0,Read,1,4096,3\n";
+    assert_eq!(pattern("", swapped), "ab");
+    refused("--format msr", swapped, "line 1: these are not the columns of msr");
+    refused("", format!("a,b,c,d,e,f,g\n{rows}"), "--format arc, msr or twitter");
+    let clients = "time,client,key,size,ttl,op,status\n1,c,7,9,0,get,200\n2,c,8,9,0,get,200\n";
+    assert_eq!(pattern("", clients), "ab");
+    noted("", "time,key,key size,size,client,op,ttl\n1,k,1,9,0,get,0\n", "read as twitter");
+}
+
+#[test]
+fn a_flag_that_would_have_no_effect_is_refused() {
+    let (unit, message) = ("--offset-unit 512", "--offset-unit has no effect");
+    refused(unit, "1,web,0,Read,0,512,30\n", message);
+    refused(unit, "id,size\n7,1\n", message);
+    refused(unit, vscsi(1, &[(0x28, 0, 512)]), message);
+    refused("--offset-unit 512 --no-split", "lba,size\n7,1\n", message);
+    assert_eq!(pattern("--offset-column 1 --no-split", "7,1\n8,1\n"), "ab");
+    refused("--delimiter ;", "1,7\n2,7\n", "line 1: --delimiter ';' splits no row");
+    refused("--delimiter , --format txt", "1,7\n", "--delimiter has no effect");
+    refused("--delimiter ,", oracle(&[7]), "has no lines or columns");
+    assert_eq!(pattern("", "sep=,\n7\n8\n7\n"), "aba");
+}
+
+#[test]
+fn pages_of_two_volumes_are_not_merged() {
+    for header in ["file,page", "ino,page_id", "file path,BlockId", "vol_id,block", "diskname,page"]
+    {
+        for flags in ["", "--id-column 2"] {
+            assert_eq!(pattern(flags, format!("{header}\n1,7\n2,7\n1,7\n")), "aba", "{header}");
+        }
+    }
+    assert_eq!(pattern("--id-column lba", "disk,lba\n1,7\n2,7\n"), "ab");
+    let unknown = "table,page\n1,7\n2,7\n";
+    noted("", unknown, "ignoring column 1 \"table\" (--volume-column");
+    assert_eq!([pattern("", unknown), pattern("--volume-column table", unknown)], ["aa", "ab"]);
+}
+
+#[test]
+fn stray_quotes_do_not_swallow_rows_unseen() {
+    for text in ["a\n\"b\nc\nd\"\ne\n", "time,id\n1,\"b\n2,c\n3,d\"\n", "\"a\n1\n2\"\n3\n4\n"] {
+        refused("", text, "spans lines; if quotes are part of the data, use --no-quotes");
+    }
+    assert_eq!(pattern("--no-quotes", "a\n\"b\nc\nd\"\ne\n"), "abcde");
+    noted("", "id,why\n7,\"a\nb\"\n8,\"c\nd\"\n", "a quoted field on line 2 spans lines");
+}
+
+#[test]
+fn four_numbers_are_not_enough_to_make_an_arc_trace() {
+    noted("", "10 3 0 0\n11 1 0 1\n", "read as arc: each row is expanded to a run of blocks");
+    let (commas, sizes) = ("10,3,0,0\n11,1,0,1\n", "10 3 512 0\n11 1 512 1\n");
+    for text in [commas, sizes] {
+        refused("", text, "choose one with --id-column");
+        assert_eq!(pattern("--format arc", text), "abcb");
+    }
+    let folder = scratch_dir();
+    let named = folder.path().join("a.lis");
+    std::fs::write(&named, sizes).unwrap();
+    assert_eq!(
+        downstack(&format!("trace info --json {}", named.display()), b"").json()["accesses"],
+        4
+    );
+}
+
+#[test]
+fn binary_records_that_do_not_fit_their_format_are_pointed_out() {
+    let mut backwards = oracle(&[7; 3000]);
+    backwards[24 * 2500 + 16..][..8].copy_from_slice(&5i64.to_le_bytes());
+    noted("", backwards, "offset 60000: record 2501 cannot have its next access at 5");
+    noted("--format cache2k", oracle(&[7, 8]), "although it looks like oracle-general");
+    noted(
+        "--format oracle-general",
+        vscsi(1, &[(0x28, 0, 512); 3]),
+        "although it looks like vscsi",
+    );
+}
+
+#[test]
+fn no_row_is_dropped_or_counted_on_a_guess_without_a_word() {
+    let numbers = "# top\n7\n# middle\n8\n7\n";
+    assert_eq!(pattern("", numbers), "aba");
+    noted("", numbers, "line 3 is passed over as a comment too");
+    let tags = format!("# top\n{}#tag\n", "a\n".repeat(11));
+    assert_eq!(pattern("", &tags), "aaaaaaaaaaab");
+    noted("", &tags, "line 13 starts with # and is read as data");
+
+    noted("", "7\n*\n8\n*\n", "lines that are only *, from line 2, are passed over");
+    assert_eq!(pattern("--format csv", "*\n7\n*\n"), "aba");
+    refused("", "id,size\n*\n7,1\n", "line 2: this row has 1 of the 2 columns");
+    noted("", "fruit\napple\npear\n", "line 1 is read as data (--header");
+
+    let twitter = "0,k,2,3,90,1,set,60\n1,k,3,3,90,2,get,0\n";
+    noted("", twitter, "line 1 has 8 columns; in such rows, the key is taken to hold");
+    refused("--format twitter", "0,k,3,90,1,get,0,200\n", "line 1: this row has 8 columns");
+}
+
+#[test]
+fn a_row_of_totals_is_not_a_request() {
+    for text in [
+        "time,lba,size\n1,0,512\n2,8,512\nSumme,8,1024\n",
+        "time,lba,size\n1,0,512\n2,8,512\n,8,1024\n",
+        "disk,lba,size\nsda,0,512\nsda,8,512\nTotal,8,1024\n",
+        "time,id\n1,7\n2,8\nTotal,15\n",
+    ] {
+        refused("", text, "line 4: the last row starts with");
+        assert_eq!(pattern("--limit 2", text), "ab");
+    }
+    noted("", "disk,lba,size\nsda,0,1\nSubtotal,0,1\nsdb,0,1\n", "line 3 starts with \"Subtotal\"");
+}
+
+#[test]
+fn a_limit_reads_what_comes_before_an_early_cut() {
+    let text: String = (0..2000).map(|id| format!("{id}\n")).collect();
+    for whole in [gzip(text.as_bytes()), gzip(&oracle(&Vec::from_iter(0..500)))] {
+        let cut = &whole[..whole.len() / 2];
+        refused("", cut, "the gzip data is cut short or damaged");
+        assert_eq!(pattern("--limit 3", cut), "abc");
+    }
+}
+
+#[test]
+fn a_column_called_class_is_ignored_unless_it_has_classes() {
+    let text = "id,class\n7,gold\n8,iron\n";
+    noted("", text, "column 2 \"class\" is ignored, since line 2 has \"gold\" there");
+    refused("--class-column class", text, "line 2: column 2 has \"gold\", and a class is from 0");
+    noted("", "id,class\n7,1\n", "classes in column 2");
+}
+
+#[test]
+fn a_conversion_keeps_the_times_and_writes_what_the_name_promises() {
+    let msr = downstack("trace convert -", b"128166372003061629,web,0,Read,0,1,30\n");
+    assert_eq!(msr.success(), "time,id,size\n1172163600,0,4096\n");
+    assert_eq!(
+        downstack("trace convert -", b"time,id\n2.5,7\n").success(),
+        "time,id,size\n2,7,1\n"
+    );
+    assert!(downstack("trace convert -", b"time,id\n9:30,7\n").err.contains("written as 0"));
+    for name in ["a.csv.bz2", "a.csv.zstd", "a.csv.GZ"] {
+        downstack(&format!("trace convert - --output /no/such/{name}"), b"7\n")
+            .fails_with("cannot be written; use `--output -`");
+    }
 }
 
 proptest! {

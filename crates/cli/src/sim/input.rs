@@ -13,6 +13,7 @@ use downstack_sim::{Column, Format, ReadOptions, Trace};
 use crate::flags::{column, delimiter};
 use crate::output::{Progress, Unit, note};
 
+const EXACT_FLOAT_MAX: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
 const READING: &str = "Reading the trace";
 const COLUMNS: &str = "Text and its columns (by name, or by number from 1)";
 
@@ -38,7 +39,7 @@ pub(crate) struct Flags {
     #[arg(long, help_heading = READING)]
     reads_only: bool,
     /// Stop after this many accesses
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..), help_heading = READING)]
+    #[arg(long, value_name = "N", value_parser = limit, help_heading = READING)]
     limit: Option<u64>,
     #[command(flatten)]
     layout: Layout,
@@ -85,12 +86,26 @@ struct Layout {
     class_column: Option<Column>,
 }
 
+/// A whole number, as in `10000` or `1e4`.
+pub(super) fn count(text: &str) -> Result<u64, &'static str> {
+    let is_exact = |it: &f64| it.fract() == 0.0 && (0.0..=EXACT_FLOAT_MAX).contains(it);
+    // `10.000` is ten thousand to many people, so a point needs an exponent.
+    let scientific = || text.parse().ok().filter(|it| text.contains(['e', 'E']) && is_exact(it));
+    let count = text.parse().ok().or_else(|| scientific().map(|it| it as u64));
+    count.ok_or("it must be a whole number, as in 10000 or 1e4")
+}
+
+fn limit(text: &str) -> Result<u64, &'static str> {
+    Some(count(text)?).filter(|&limit| limit > 0).ok_or("it must be at least 1")
+}
+
 /// A trace that is ready to be read.
 pub(super) struct Input {
     pub(super) name: String,
     origin: Origin,
     options: ReadOptions,
-    has_noted: bool,
+    /// How many of its notes have been passed on. A second reading repeats them.
+    noted: usize,
 }
 
 enum Origin {
@@ -127,7 +142,7 @@ impl Flags {
                 (name, Origin::File(file))
             }
         };
-        Ok(Input { name, origin, options, has_noted: false })
+        Ok(Input { name, origin, options, noted: 0 })
     }
 }
 
@@ -163,10 +178,10 @@ impl Input {
         stage: &'static str,
         work: impl FnOnce(&mut Trace<'_>) -> Result<T, downstack_sim::Error>,
     ) -> Result<T> {
-        let (result, notes) = match &self.origin {
+        let result = match &self.origin {
             Origin::Generator(spec) => {
                 let _progress = Progress::new(stage, Unit::Nothing, None);
-                (work(&mut Trace::generate(spec)?.filtered(&self.options)), Vec::new())
+                work(&mut Trace::generate(spec)?.filtered(&self.options))
             }
             Origin::File(file) => {
                 let len = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
@@ -174,16 +189,21 @@ impl Input {
                     (Progress::new(stage, Unit::Bytes, len), (&*file).stream_position());
                 let opened = Trace::open(progress.bar.wrap_read(file), &self.options);
                 let mut trace = opened.with_context(|| self.name.clone())?;
+                let mut pass_on = |notes: &[String]| {
+                    for text in notes.iter().skip(self.noted) {
+                        progress.bar.suspend(|| note(format_args!("{}: {text}", self.name)));
+                        self.noted += 1;
+                    }
+                };
+                pass_on(trace.notes());
                 let result = work(&mut trace);
+                pass_on(trace.notes());
                 if let (Some(_), Ok(start)) = (len, start) {
                     (&*file).seek(io::SeekFrom::Start(start))?;
                 }
-                (result, trace.notes().to_vec())
+                result
             }
         };
-        if !std::mem::replace(&mut self.has_noted, true) {
-            notes.iter().for_each(|text| note(format_args!("{}: {text}", self.name)));
-        }
         result.with_context(|| self.name.clone())
     }
 }

@@ -29,7 +29,7 @@ pub(crate) struct Args {
     #[arg(long, short, value_name = "POLICY,...")]
     policy: Vec<String>,
     /// The sizes of the cache, in pages
-    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = input::count)]
     pages: Vec<u64>,
     /// The same in bytes, or in percent of the trace's distinct pages [default: 1%,2%,5%,10%,20%,50%]
     #[arg(long, short, value_name = "SIZE,...", value_delimiter = ',', value_parser = cache_size)]
@@ -88,7 +88,7 @@ fn policies(lists: &[String]) -> Result<Vec<Spec>> {
             }
         }
     }
-    Ok(without_repeats(specs))
+    Ok(specs)
 }
 
 fn without_repeats<T: PartialEq>(items: Vec<T>) -> Vec<T> {
@@ -138,6 +138,13 @@ impl Args {
             self.plot.as_ref().is_none_or(|it| it.as_os_str() != "-"),
             "--plot needs a file, since the results are on standard output"
         );
+        if let Some(path) = &self.plot {
+            ensure!(
+                path.extension().is_none_or(|it| it.eq_ignore_ascii_case("svg")),
+                "--plot draws SVG, so name the file {}",
+                path.with_extension("svg").display()
+            );
+        }
         let (policies, page_size) = (policies(&self.policy)?, self.input.page_size);
         let plan_for =
             |pages: &[u64]| Plan::new(&policies, pages)?.sample(self.sample.unwrap_or(1.0));

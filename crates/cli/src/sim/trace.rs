@@ -12,6 +12,12 @@ use super::save::Destination;
 use crate::Verdict;
 use crate::output::{Output, grouped, note};
 
+/// Endings of a file's name that promise what `convert` does not write.
+const UNWRITTEN: [&str; 14] = [
+    "zst", "zstd", "gz", "gzip", "tgz", "xz", "lzma", "bz2", "lz4", "zip", "7z", "tsv", "xlsx",
+    "parquet",
+];
+
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Count a trace's requests, accesses and distinct pages
@@ -60,9 +66,9 @@ fn info(flags: Flags, output: Output) -> Result<()> {
 fn convert(flags: Flags, path: &Path, to: Option<Format>, output: Output) -> Result<()> {
     let is_stdout = path.as_os_str() == "-";
     anyhow::ensure!(!(is_stdout && output.json), "with --json, name a file with --output");
-    let named = path.extension().and_then(|it| it.to_str());
+    let named = path.extension().unwrap_or_default();
     anyhow::ensure!(
-        !matches!(named, Some("zst" | "gz" | "xz" | "tsv")),
+        !UNWRITTEN.iter().any(|it| named.eq_ignore_ascii_case(it)),
         "{} cannot be written; use `--output -` and a pipe",
         path.display()
     );
@@ -78,6 +84,9 @@ fn convert(flags: Flags, path: &Path, to: Option<Format>, output: Output) -> Res
     }
     if sequence.has_classes() && format != Format::Csv {
         note(format_args!("{format} has no classes, so they are left out"));
+    }
+    if !sequence.has_times() && format != Format::Txt {
+        note("the trace has no times in seconds, so they are written as 0");
     }
     destination.save(|file| match sequence.write(format, file) {
         Err(downstack_sim::Error::Io(error)) => Err(error.into()),

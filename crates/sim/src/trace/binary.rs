@@ -51,6 +51,14 @@ struct Vscsi2 {
 const _: () = assert!(size_of::<OracleGeneral>() == 24);
 const _: () = assert!(size_of::<Vscsi1>() == 32 && size_of::<Vscsi2>() == 40);
 
+impl OracleGeneral {
+    /// Whether its next access can be right, if it is the record with this number.
+    fn points_ahead(&self, number: i64) -> bool {
+        let next = self.next_access.get();
+        (next == -1) | (next == i64::MAX) | (number..ACCESSES_MAX).contains(&next)
+    }
+}
+
 fn records<T: FromBytes + Immutable + Unaligned>(bytes: &[u8]) -> &[T] {
     let whole = <[T]>::ref_from_prefix_with_elems(bytes, bytes.len() / size_of::<T>());
     whole.map_or(&[], |(records, _)| records)
@@ -78,10 +86,7 @@ impl Kind {
     fn fits(self, start: &[u8]) -> bool {
         let is_vscsi =
             |command: U16, found: U16, version| command < 256 && found.get() >> 8 == version;
-        let points_ahead = |(record, number): (&OracleGeneral, i64)| {
-            let next = record.next_access.get();
-            next == -1 || next == i64::MAX || (number..ACCESSES_MAX).contains(&next)
-        };
+        let points_ahead = |(record, number): (&OracleGeneral, i64)| record.points_ahead(number);
         start.len() >= self.record_bytes()
             && match self {
                 Self::Cache2k => false,
@@ -119,7 +124,8 @@ pub(super) struct Binary<'a> {
     offset: u64,
     /// What follows the requests that have been given.
     failure: Option<Error>,
-    has_skipped: bool,
+    /// Whether its kind's one oddity has been noted.
+    has_noted: bool,
 }
 
 impl<'a> Binary<'a> {
@@ -138,7 +144,11 @@ impl<'a> Binary<'a> {
             _ if Kind::Vscsi2.fits(first) && !Kind::Vscsi1.fits(start) => Kind::Vscsi2,
             _ => Kind::Vscsi1,
         };
-        if options.columns().next().is_some() || options.skip_lines > 0 {
+        if options.offset_unit.is_some() {
+            return Err(Error::Unsuitable(format!("--offset-unit has no effect on {format}")));
+        }
+        let has_layout = options.delimiter.is_some() || options.header == Some(true);
+        if options.columns().next().is_some() || options.skip_lines > 0 || has_layout {
             return Err(Error::Unsuitable(format!("{format} has no lines or columns to choose")));
         }
         if options.reads_only && format != Format::Vscsi {
@@ -146,6 +156,12 @@ impl<'a> Binary<'a> {
                 "--reads-only: {format} does not say what is a read"
             )));
         }
+        notes.push(match recognise(start, None) {
+            Ok(other) if other != format => {
+                format!("read as {format}, although it looks like {other}; is --format right?")
+            }
+            _ => format!("read as {format}"),
+        });
         if format == Format::Vscsi {
             notes.extend(splitter.note());
         }
@@ -156,7 +172,7 @@ impl<'a> Binary<'a> {
             buffer: Vec::new(),
             offset: 0,
             failure: None,
-            has_skipped: false,
+            has_noted: false,
         })
     }
 
@@ -174,6 +190,27 @@ impl<'a> Binary<'a> {
         let Some(is_write) = scsi_writes(command.get()) else { return Ok(None) };
         let request = self.splitter.request(0, block.get(), SECTOR_BYTES, bytes.get().into())?;
         Ok(Some(Request { is_write, seconds: (microseconds.get() / 1_000_000) as u32, ..request }))
+    }
+
+    /// What is odd about the buffer's records, which have become `requests`.
+    fn oddity(&self, requests: &[Request]) -> Option<String> {
+        match self.kind {
+            Kind::Cache2k => None,
+            Kind::Vscsi1 | Kind::Vscsi2 => (requests.iter().any(|it| it.pages == 0))
+                .then(|| "commands that move no blocks are left out".into()),
+            Kind::OracleGeneral => {
+                let size = self.kind.record_bytes() as i64;
+                let mut numbered = records::<OracleGeneral>(&self.buffer)
+                    .iter()
+                    .zip(self.offset as i64 / size + 1..);
+                let (record, number) = numbered.find(|(it, number)| !it.points_ahead(*number))?;
+                Some(format!(
+                    "offset {}: record {number} cannot have its next access at {}; is the file damaged, or --format wrong?",
+                    (number - 1) * size,
+                    record.next_access
+                ))
+            }
+        }
     }
 
     /// Decodes the buffer's whole records, up to the first that is wrong.
@@ -235,6 +272,12 @@ impl Source for Binary<'_> {
             let read =
                 self.input.by_ref().take((BATCH * size) as u64).read_to_end(&mut self.buffer);
             let (decoded, spare) = (self.decode(requests), self.buffer.len() % size);
+            if !self.has_noted
+                && let Some(note) = self.oddity(requests)
+            {
+                self.has_noted = true;
+                notes.push(note);
+            }
             self.offset += (self.buffer.len() - spare) as u64;
             self.failure = match (decoded, read) {
                 (Err(error), _) => Some(error),
@@ -247,10 +290,6 @@ impl Source for Binary<'_> {
                 )),
                 _ => None,
             };
-            if !self.has_skipped && requests.iter().any(|it| it.pages == 0) {
-                self.has_skipped = true;
-                notes.push("commands that move no blocks are left out".into());
-            }
         }
         if requests.is_empty() { self.failure.take().map_or(Ok(()), Err) } else { Ok(()) }
     }

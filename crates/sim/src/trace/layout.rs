@@ -3,21 +3,22 @@
 
 use downstack_text::{Dialect, Record, Records, quoted};
 
-use super::columns::{self, Roles};
-use super::{Format, ReadOptions};
+use super::columns::{Roles, Table};
+use super::names::is_named;
+use super::{Format, ReadOptions, recognise};
 use crate::Error;
 
 /// In order of preference: text holds spaces all the time, and tabs hardly ever.
 const DELIMITERS: [u8; 5] = *b"\t,;| ";
 const ROWS_SAMPLED: usize = 1000;
-const TWITTER_OPS: [&str; 11] =
-    ["get", "gets", "set", "add", "replace", "cas", "append", "prepend", "delete", "incr", "decr"];
 
 /// The start of a text, after any lines that are skipped.
 pub(super) struct Sample<'a> {
     pub(super) bytes: &'a [u8],
     pub(super) is_whole: bool,
     pub(super) first_line: u64,
+    /// What Excel's `sep=` line has named.
+    pub(super) separator: Option<u8>,
 }
 
 pub(super) struct Layout {
@@ -26,8 +27,8 @@ pub(super) struct Layout {
     pub(super) header: Option<Record>,
     /// The first line that is data.
     pub(super) first_line: u64,
-    /// Whether a line that starts with `#` is a comment.
-    pub(super) has_comments: bool,
+    /// Whether a line that starts with `#` is a comment even after that.
+    pub(super) has_later_comments: bool,
     /// How many columns a row has.
     pub(super) width: usize,
     pub(super) roles: Roles,
@@ -35,14 +36,14 @@ pub(super) struct Layout {
 
 /// Whether a row is one of the `*` lines of the LIRS traces.
 pub(super) fn is_marker(row: &Record) -> bool {
-    row.field(0) == b"*" && row.filled_len() == 1
+    row.field(0) == b"*" && row.len() == 1 && !row.has_quotes
 }
 
 pub(super) fn is_comment(row: &Record) -> bool {
     row.field(0).starts_with(b"#")
 }
 
-fn is_number(field: &[u8]) -> bool {
+pub(super) fn is_number(field: &[u8]) -> bool {
     field.iter().any(u8::is_ascii_digit)
         && field.iter().all(|it| it.is_ascii_digit() || b"+-.".contains(it))
 }
@@ -68,37 +69,39 @@ impl Sample<'_> {
         notes: &mut Vec<String>,
     ) -> Result<Layout, Error> {
         let with = |delimiter| Dialect { delimiter, newline, quotes: options.quotes, trim: true };
-        let dialect = with(match (options.format, options.delimiter) {
+        let dialect = with(match (options.format, options.delimiter.or(self.separator)) {
             (Some(Format::Txt), _) => newline,
             (_, Some(delimiter)) => delimiter,
             _ => self.delimiter(with)?.unwrap_or(newline),
         });
         let mut rows = self.rows(dialect);
-        // A hashtag can be an id, so `#` marks comments only if it starts the file and little else.
-        let leading = rows.iter().take_while(|row| is_comment(row)).count();
-        let later = rows[leading..].iter().filter(|row| is_comment(row)).count();
-        let has_comments = (1..rows.len()).contains(&leading)
-            && later * 10 < rows.len() - leading
-            && options.header != Some(false);
-        let mut header = None;
-        if has_comments {
-            let (last, width) = (&rows[leading - 1], rows[leading].filled_len());
-            header = (last.filled_len() == width && columns::is_named(last)).then(|| last.clone());
-            notes.push(
-                "lines that start with # are taken as comments (--no-header reads them as data)"
-                    .into(),
+        if let (Some(delimiter), Some(first)) = (options.delimiter, rows.first())
+            && rows.iter().all(|row| row.len() == 1)
+        {
+            let problem = format!(
+                "--delimiter {:?} splits no row, such as {}; give another, or leave it out",
+                char::from(delimiter),
+                quoted(first.field(0))
             );
-            rows.retain(|row| !is_comment(row));
+            return Err(Error::line(first.line, problem));
         }
+        let comments = take_comments(&mut rows, options, notes);
+        // Below the top, a line is a comment only where the rest start with numbers.
+        let has_later_comments = !comments.is_empty()
+            && rows.iter().skip(1).all(|row| is_comment(row) || is_number(row.field(0)));
+        rows.retain(|row| !(has_later_comments && is_comment(row)));
+        let names_columns = |row: &&Record| {
+            is_named(row)
+                && rows.first().is_some_and(|first| first.filled_len() == row.filled_len())
+        };
+        let mut header = comments.last().filter(names_columns).cloned();
         if header.is_none() && has_header(&rows, options, notes)? {
             header = Some(rows.remove(0));
         }
-        let first_line = rows
-            .first()
-            .map(|row| row.line)
-            .or(header.as_ref().map(|row| row.line + 1))
-            .unwrap_or(0);
-        let format = options.format.unwrap_or_else(|| recognise(&rows, header.as_ref(), options));
+        let first_line = header.as_ref().or(comments.last()).map_or(0, |row| row.line + 1);
+        let format = options.format.unwrap_or_else(|| {
+            recognise::format(&rows, header.as_ref(), dialect.delimiter, options)
+        });
         let model = header.as_ref().or(rows.first());
         let width = match format {
             Format::Twitter | Format::Msr => 7,
@@ -106,7 +109,8 @@ impl Sample<'_> {
             _ => model.map_or(1, Record::len),
         };
         let filled = rows.iter().chain(model).map(Record::filled_len).max().unwrap_or(1).min(width);
-        let roles = columns::roles(format, header.as_ref(), filled, options)
+        let roles = Table { header: header.as_ref(), rows: &rows, width: filled }
+            .roles(format, options, notes)
             .map_err(|problem| Error::line(model.map_or(1, |row| row.line), problem))?;
         // Twitter's keys are never quoted, and can start with a quote.
         let quotes = options.quotes
@@ -116,7 +120,7 @@ impl Sample<'_> {
             dialect: Dialect { quotes, ..dialect },
             header,
             first_line,
-            has_comments,
+            has_later_comments,
             width: filled.max(if format == Format::Csv { 1 } else { width }),
             roles,
         })
@@ -133,8 +137,8 @@ impl Sample<'_> {
             }
             rows.retain(|row| !is_comment(row));
             let widths = || rows.iter().map(Record::len);
-            let splits_header = delimiter != b' '
-                && rows.first().is_some_and(|row| row.len() > 1 && columns::is_named(row));
+            let splits_header =
+                delimiter != b' ' && rows.first().is_some_and(|row| row.len() > 1 && is_named(row));
             if splits_header || widths().filter(|&width| width > 1).count() * 2 > rows.len() {
                 fits.push((delimiter, widths().min() == widths().max(), rows[0].line));
             }
@@ -156,6 +160,28 @@ impl Sample<'_> {
     }
 }
 
+/// Removes the comments at the top. A hashtag can be an id, so `#` marks comments only if it starts
+/// the file and little else.
+fn take_comments(
+    rows: &mut Vec<Record>,
+    options: &ReadOptions,
+    notes: &mut Vec<String>,
+) -> Vec<Record> {
+    let leading = rows.iter().take_while(|row| is_comment(row)).count();
+    let rest = &rows[leading..];
+    let later = rest.iter().filter(|row| is_comment(row)).count();
+    let is_numbers = rest.iter().skip(1).any(|row| is_number(row.field(0)))
+        && rest.iter().skip(1).all(|row| is_comment(row) || is_number(row.field(0)));
+    if leading == 0 || options.header == Some(false) || !(later * 10 < rest.len() || is_numbers) {
+        return Vec::new();
+    }
+    notes.push(format!(
+        "the lines before line {} start with #, and are taken as comments (--no-header reads them as data)",
+        rest[0].line
+    ));
+    rows.drain(..leading).collect()
+}
+
 fn has_header(
     rows: &[Record],
     options: &ReadOptions,
@@ -163,7 +189,7 @@ fn has_header(
 ) -> Result<bool, Error> {
     let Some((first, rest)) = rows.split_first() else { return Ok(false) };
     let is_even = rest.iter().all(|row| row.filled_len() > first.filled_len());
-    let is_header = |row: &&Record| columns::is_named(row) && !row.fields().any(is_number);
+    let is_header = |row: &&Record| is_named(row) && !row.fields().any(is_number);
     let is_above_header =
         rest.first().filter(is_header).is_some_and(|row| row.filled_len() > first.filled_len());
     if options.header.is_none()
@@ -188,7 +214,7 @@ fn has_header(
     let recurs = rest.iter().any(|row| row.fields().eq(first.fields())) && first.filled_len() == 1;
     let is_words =
         !recurs && !first.fields().any(|field| field.first().is_some_and(u8::is_ascii_digit));
-    let is_header = is_words && (columns::is_named(first) || differs(is_number));
+    let is_header = is_words && (is_named(first) || differs(is_number));
     let has_digit = |field: &[u8]| field.iter().any(u8::is_ascii_digit);
     if is_header {
         notes.push(format!(
@@ -201,48 +227,8 @@ fn has_header(
             quoted(first.field(0))
         );
         return Err(Error::line(first.line, problem));
+    } else if is_words {
+        notes.push(format!("line {} is read as data (--header takes it as a header)", first.line));
     }
     Ok(is_header)
-}
-
-fn recognise(rows: &[Record], header: Option<&Record>, options: &ReadOptions) -> Format {
-    let all = |holds: &dyn Fn(&Record) -> bool| {
-        // The last row may be cut short, which the real reading will report.
-        let whole = rows.len().saturating_sub(usize::from(rows.len() > 1));
-        !rows.is_empty() && rows[..whole].iter().all(holds)
-    };
-    let is_any_of = |field: &[u8], words: &[&str]| {
-        words.iter().any(|it| field.eq_ignore_ascii_case(it.as_bytes()))
-    };
-    let is_twitter = |row: &Record| {
-        let len = row.filled_len();
-        len >= 7
-            && is_any_of(row.field(len - 2), &TWITTER_OPS)
-            && [0, len - 5, len - 4, len - 1].iter().all(|&at| is_number(row.field(at)))
-    };
-    let is_msr = |row: &Record| {
-        row.filled_len() == 7
-            && is_any_of(row.field(3), &["read", "write"])
-            && [0, 2, 4, 5].iter().all(|&at| is_number(row.field(at)))
-            && !is_number(row.field(1))
-    };
-    let is_arc = |row: &Record| row.filled_len() == 4 && row.fields().all(is_number);
-    // Its last column numbers the requests, or is not filled in.
-    let number = |row: &Record| super::text::whole_number(row.field(3));
-    let counts_up = rows
-        .windows(2)
-        .filter(|pair| number(&pair[0]).map(|it| it.wrapping_add(1)) != number(&pair[1]))
-        .count()
-        <= rows.len() / 10;
-    let is_arc_order = header.is_none()
-        && number(rows.first().unwrap_or(&Record::default())) == Some(0)
-        && (counts_up || all(&|row| row.field(2) == b"0" && row.field(3) == b"0"));
-    match () {
-        () if options.columns().next().is_some() => Format::Csv,
-        () if rows.iter().chain(header).all(|row| row.len() == 1) => Format::Txt,
-        () if all(&is_twitter) => Format::Twitter,
-        () if all(&is_msr) => Format::Msr,
-        () if all(&is_arc) && (is_arc_order || options.hint == Some(Format::Arc)) => Format::Arc,
-        () => Format::Csv,
-    }
 }

@@ -3,8 +3,11 @@
 mod binary;
 mod columns;
 mod layout;
+mod names;
 mod open;
 mod options;
+mod recognise;
+mod rows;
 mod text;
 
 use std::io::Read;

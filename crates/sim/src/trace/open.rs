@@ -29,7 +29,7 @@ pub(super) fn open<'a>(
     notes: &mut Vec<String>,
 ) -> Result<(Box<dyn Source + 'a>, Format), Error> {
     let splitter = options.splitter()?;
-    let (start, input) = peek(decompressed(input)?, SAMPLE_BYTES)?;
+    let (start, failure, input) = peek(decompressed(input)?, SAMPLE_BYTES);
     let is_at = |at: usize, magic| start.get(at..).is_some_and(|it| it.starts_with(magic));
     if let Some((.., what)) = OTHER_FORMATS.iter().find(|(at, magic, _)| is_at(*at, magic)) {
         return Err(Error::offset(
@@ -50,7 +50,13 @@ pub(super) fn open<'a>(
                 format!("this is not text, so --format {format} does not fit"),
             ));
         }
-        None => Some(binary::recognise(&start, options.hint)?),
+        None => {
+            let cut = |problem| Error::offset(start.len() as u64, problem);
+            Some(
+                binary::recognise(&start, options.hint)
+                    .map_err(|error| failure.map_or(error, cut))?,
+            )
+        }
     };
     match format {
         Some(format) => {
@@ -71,17 +77,36 @@ pub(super) fn open<'a>(
     }
 }
 
-/// The first bytes, and a reader that still has them.
-fn peek<'a>(mut input: Input<'a>, len: usize) -> Result<(Vec<u8>, Input<'a>), Error> {
+/// The first bytes, why they are fewer if reading failed, and a reader that still has both.
+fn peek(mut input: Input<'_>, len: usize) -> (Vec<u8>, Option<String>, Input<'_>) {
     let mut start = Vec::new();
-    match input.by_ref().take(len as u64).read_to_end(&mut start) {
-        Ok(_) => Ok((start.clone(), Box::new(Cursor::new(start).chain(input)))),
-        Err(error) => Err(Error::offset(start.len() as u64, error.to_string())),
+    let failure = input.by_ref().take(len as u64).read_to_end(&mut start).err();
+    (start.clone(), failure.as_ref().map(io::Error::to_string), replayed(start, failure, input))
+}
+
+/// Gives what has been read again. A failure comes in its place, so `--limit` can stop before it.
+pub(super) fn replayed<'a>(
+    start: Vec<u8>,
+    failure: Option<io::Error>,
+    rest: impl Read + Send + 'a,
+) -> Input<'a> {
+    match failure {
+        Some(error) => Box::new(Cursor::new(start).chain(Failed(Some(error)))),
+        None => Box::new(Cursor::new(start).chain(rest)),
+    }
+}
+
+/// A reader that gives an error that was met earlier.
+struct Failed(Option<io::Error>);
+
+impl Read for Failed {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        self.0.take().map_or(Ok(0), Err)
     }
 }
 
 fn decompressed(input: Input<'_>) -> Result<Input<'_>, Error> {
-    let (magic, input) = peek(input, 6)?;
+    let (magic, _, input) = peek(input, 6);
     let buffered = |input| BufReader::with_capacity(BUFFER_BYTES, input);
     let (codec, inner): (_, Input<'_>) = match magic[..] {
         [0x1f, 0x8b, 0x08, ..] => {

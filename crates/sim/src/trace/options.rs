@@ -142,13 +142,19 @@ impl Default for ReadOptions {
 }
 
 impl ReadOptions {
-    /// Refuses numbers that are out of range, as [`Trace::open`](crate::Trace::open) does.
+    /// Refuses what is out of range or has no effect, as [`Trace::open`](crate::Trace::open) does.
     pub fn check(&self) -> Result<(), Error> {
         if !PAGE_BYTES.contains(&self.page_size) {
             return Err(Error::Range("--page-size is from 512 bytes to 1 GiB".into()));
         }
         if self.offset_unit == Some(0) {
             return Err(Error::Range("--offset-unit is at least 1 byte".into()));
+        }
+        if self.offset_unit.is_some() && !self.split {
+            return Err(Error::Unsuitable("--offset-unit has no effect with --no-split".into()));
+        }
+        if self.delimiter.is_some() && self.format == Some(Format::Txt) {
+            return Err(Error::Unsuitable("--delimiter has no effect with --format txt".into()));
         }
         Ok(())
     }

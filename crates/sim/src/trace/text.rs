@@ -1,6 +1,6 @@
 //! The formats that are text: a request to a row.
 
-use std::io::{BufReader, Cursor, Read};
+use std::io::{BufReader, Read};
 
 use downstack_policy::eviction::{Class, Key};
 use downstack_text::{Record, Records, quoted};
@@ -8,8 +8,9 @@ use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::columns::Target;
-use super::layout::{Layout, Sample, is_comment, is_marker};
-use super::open::{BUFFER_BYTES, Input};
+use super::layout::{Layout, Sample};
+use super::open::{BUFFER_BYTES, Input, replayed};
+use super::rows::Inspector;
 use super::{BATCH, Format, ReadOptions, Request, Source, Splitter, scsi_writes};
 use crate::Error;
 
@@ -20,11 +21,15 @@ const SAMPLE_LINES_MIN: u64 = 4;
 const VOLUMES_MAX: usize = 1 << 22;
 /// Set in the `file` of a key that is the hash of a string, and in no volume's number.
 const HASHED: u32 = 1 << 31;
+/// Windows counts time in these, from so many seconds before 1970.
+const WINDOWS_TICKS_PER_SECOND: u64 = 10_000_000;
+const WINDOWS_EPOCH_SECONDS: u64 = 11_644_473_600;
 
 pub(super) struct Text<'a> {
     records: Records<BufReader<Input<'a>>>,
     record: Record,
     layout: Layout,
+    inspector: Inspector,
     splitter: Splitter,
     /// By the hash of their names.
     volumes: FxHashMap<u128, u32>,
@@ -40,6 +45,20 @@ pub(super) fn whole_number(field: &[u8]) -> Option<u64> {
         sum.checked_mul(10)?.checked_add(char::from(byte).to_digit(10)?.into())
     };
     field.iter().try_fold(0, add).filter(|_| !field.is_empty())
+}
+
+pub(super) fn class_of(field: &[u8]) -> Option<Class> {
+    Class::new(whole_number(field)?.try_into().ok()?)
+}
+
+/// A time without its fraction. That of `msr` is counted from 1970, unless it is earlier.
+fn seconds_of(field: &[u8], format: Format) -> Option<u32> {
+    let mut time = whole_number(field.split(|&byte| byte == b'.').next()?)?;
+    if format == Format::Msr {
+        time /= WINDOWS_TICKS_PER_SECOND;
+        time = time.checked_sub(WINDOWS_EPOCH_SECONDS).unwrap_or(time);
+    }
+    time.try_into().ok()
 }
 
 /// Whether an operation is anything but a read.
@@ -77,32 +96,38 @@ impl<'a> Text<'a> {
                 break (false, None);
             }
         };
-        let (newline, mut options) = (downstack_text::newline(&start), options.clone());
+        let newline = downstack_text::newline(&start);
         // Excel's way of naming the delimiter.
-        if let [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] = start[..] {
-            (options.delimiter, options.skip_lines) =
-                (options.delimiter.or(Some(delimiter)), options.skip_lines.max(1));
-        }
-        if !is_whole && failure.is_none() && lines(&start, newline) < options.skip_lines {
+        let separator = match start[..] {
+            [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] => Some(delimiter),
+            _ => None,
+        };
+        let skip_lines = options.skip_lines.max(separator.is_some().into());
+        if !is_whole && failure.is_none() && lines(&start, newline) < skip_lines {
             return Err(Error::Range("--skip-lines can pass over at most 64 MiB".into()));
         }
-        let skipped =
-            start.split_inclusive(|&byte| byte == newline).take(options.skip_lines as usize);
+        let skipped = start.split_inclusive(|&byte| byte == newline).take(skip_lines as usize);
         start.drain(..skipped.map(<[u8]>::len).sum::<usize>());
-        let first_line = options.skip_lines.min(LONG_SAMPLE_BYTES as u64) + 1;
-        let layout =
-            Sample { bytes: &start, is_whole, first_line }.layout(newline, &options, notes)?;
+        let first_line = skip_lines.min(LONG_SAMPLE_BYTES as u64) + 1;
+        let layout = Sample { bytes: &start, is_whole, first_line, separator }
+            .layout(newline, options, notes)?;
         if matches!(layout.roles.target, Target::Block { .. }) {
             notes.extend(splitter.note());
         }
-        let input: Input<'a> = match failure {
-            Some(error) => Box::new(Cursor::new(start).chain(Failed(Some(error)))),
-            None => Box::new(Cursor::new(start).chain(text)),
-        };
+        let input = replayed(start, failure, text);
         let records =
             Records::new(BufReader::with_capacity(BUFFER_BYTES, input), layout.dialect, first_line);
-        let (record, volumes) = Default::default();
-        Ok(Self { records, record, layout, splitter, volumes, kinds: [0; 2], failure: None })
+        let (record, inspector, volumes) = Default::default();
+        Ok(Self {
+            records,
+            record,
+            layout,
+            inspector,
+            splitter,
+            volumes,
+            kinds: [0; 2],
+            failure: None,
+        })
     }
 
     pub(super) fn format(&self) -> Format {
@@ -111,40 +136,12 @@ impl<'a> Text<'a> {
 
     fn next(&mut self, notes: &mut Vec<String>) -> Result<Option<Request>, Error> {
         while self.records.next(&mut self.record).map_err(Error::split)? {
-            let (row, layout) = (&self.record, &self.layout);
-            if row.line >= layout.first_line
-                && !is_marker(row)
-                && !(layout.has_comments && is_comment(row))
-            {
-                let line = row.line;
-                let request = self.check_row().and_then(|()| self.request(notes));
-                return request.map(Some).map_err(|problem| Error::line(line, problem));
+            if self.inspector.is_request(&self.record, &self.layout, notes)? {
+                let line = self.record.line;
+                return self.request(notes).map(Some).map_err(|problem| Error::line(line, problem));
             }
         }
-        Ok(None)
-    }
-
-    fn check_row(&self) -> Result<(), String> {
-        let (row, Layout { width, header, roles, .. }) = (&self.record, &self.layout);
-        let filled = row.filled_len();
-        if row.len() < *width {
-            Err(format!(
-                "this row has {} of the {width} columns; is it cut short, or is --delimiter or --format wrong?",
-                row.len()
-            ))
-        } else if filled > *width && roles.target != Target::TwitterKey {
-            Err(format!(
-                "this row has {filled} columns, and the first has {width}; put a field that holds the delimiter in quotes"
-            ))
-        } else if row.field(0).starts_with("\u{feff}".as_bytes()) {
-            Err("this row starts with a byte-order mark, as if two files were joined; remove the mark".into())
-        } else if header.as_ref().is_some_and(|header| {
-            header.field(0) == row.field(0) && header.fields().eq(row.fields())
-        }) {
-            Err("this row repeats the header, as if two files were joined; remove it, or use --no-header".into())
-        } else {
-            Ok(())
-        }
+        self.inspector.finish().map(|()| None)
     }
 
     fn request(&mut self, notes: &mut Vec<String>) -> Result<Request, String> {
@@ -158,9 +155,7 @@ impl<'a> Text<'a> {
                 format!("column {} has {}, which is not a whole number", at + 1, quoted(field(at)))
             })
         };
-        let carried = |at: Option<usize>| {
-            at.and_then(|at| whole_number(field(at))?.try_into().ok()).unwrap_or(0)
-        };
+        let object_bytes = || whole_number(field(roles.size?))?.try_into().ok();
         let mut object = |id: &[u8]| {
             let key = key_of(volume, id).ok_or("this row has no id")?;
             let kind = usize::from(key.file & HASHED != 0);
@@ -168,7 +163,10 @@ impl<'a> Text<'a> {
                 notes.push(format!("some ids are plain numbers and some are not, from {} on line {}; all are compared as text", quoted(id), row.line));
             }
             self.kinds[kind] += 1;
-            Ok::<_, String>(Request { object_bytes: carried(roles.size), ..Request::page(key) })
+            Ok::<_, String>(Request {
+                object_bytes: object_bytes().unwrap_or(0),
+                ..Request::page(key)
+            })
         };
         let mut request = match roles.target {
             Target::Id(at) => object(row.field(at))?,
@@ -193,8 +191,7 @@ impl<'a> Text<'a> {
             })?;
         }
         if let Some(at) = roles.class {
-            let class = whole_number(field(at)).and_then(|it| Class::new(it.try_into().ok()?));
-            request.class = class.ok_or_else(|| {
+            request.class = class_of(field(at)).ok_or_else(|| {
                 format!(
                     "column {} has {}, and a class is from 0 to {}",
                     at + 1,
@@ -203,7 +200,8 @@ impl<'a> Text<'a> {
                 )
             })?;
         }
-        Ok(Request { seconds: carried(roles.seconds), ..request })
+        let seconds = roles.seconds.and_then(|at| seconds_of(field(at), self.layout.format));
+        Ok(Request { seconds: seconds.unwrap_or(0), ..request })
     }
 
     /// Volumes are numbered as they appear.
@@ -247,14 +245,5 @@ impl Source for Text<'_> {
             }
         }
         if requests.is_empty() { self.failure.take().map_or(Ok(()), Err) } else { Ok(()) }
-    }
-}
-
-/// A reader that gives an error that was met earlier.
-struct Failed(Option<std::io::Error>);
-
-impl Read for Failed {
-    fn read(&mut self, _: &mut [u8]) -> std::io::Result<usize> {
-        self.0.take().map_or(Ok(0), Err)
     }
 }
