@@ -100,6 +100,12 @@ fn a_trace_as_people_save_it_reads_like_a_clean_one() {
 }
 
 #[test]
+fn a_spreadsheet_can_spoil_the_times_and_lose_no_row() {
+    assert_eq!(pattern("", "1.28E+17,web,0,Read,0,1,30\n1.28E+17,web,1,Read,0,1,30\n"), "ab");
+    assert_eq!(pattern("--format twitter", "#N/A,k,1,9,0,get,0\n2,j,1,9,0,get,0\n"), "ab");
+}
+
+#[test]
 fn no_id_is_coerced() {
     let ids = "7\n007\n7.0\n+7\n0x7\n-7\n18446744073709551615\n18446744073709551623\n18446744073709551624\nk\nK\n7\n";
     assert_eq!(pattern("", ids), "abcdefghijka");

@@ -10,6 +10,8 @@ use crate::Error;
 
 /// In order of preference: text holds spaces all the time, and tabs hardly ever.
 const DELIMITERS: [u8; 5] = *b"\t,;| ";
+const SPREADSHEET_ERRORS: [&str; 7] =
+    ["#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"];
 const ROWS_SAMPLED: usize = 1000;
 
 /// The start of a text, after any lines that are skipped.
@@ -40,7 +42,7 @@ pub(super) fn is_marker(row: &Record) -> bool {
 }
 
 pub(super) fn is_comment(row: &Record) -> bool {
-    row.field(0).starts_with(b"#")
+    row.field(0).starts_with(b"#") && !recognise::is_any_of(row.field(0), &SPREADSHEET_ERRORS)
 }
 
 pub(super) fn is_number(field: &[u8]) -> bool {

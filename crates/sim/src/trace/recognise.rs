@@ -14,17 +14,24 @@ pub(super) fn is_any_of(field: &[u8], words: &[&str]) -> bool {
     words.iter().any(|it| field.eq_ignore_ascii_case(it.as_bytes()))
 }
 
+/// A spreadsheet writes a long one as `1.28E+17`.
+fn is_time(field: &[u8]) -> bool {
+    field.splitn(2, |byte| b"eE".contains(byte)).all(is_number)
+}
+
 pub(super) fn is_twitter(row: &Record) -> bool {
     let len = row.filled_len();
     len >= 7
         && is_any_of(row.field(len - 2), &TWITTER_OPS)
-        && [0, len - 5, len - 4, len - 1].iter().all(|&at| is_number(row.field(at)))
+        && is_time(row.field(0))
+        && [len - 5, len - 4, len - 1].iter().all(|&at| is_number(row.field(at)))
 }
 
 fn is_msr(row: &Record) -> bool {
     row.filled_len() == 7
         && is_any_of(row.field(3), &["read", "write"])
-        && [0, 2, 4, 5].iter().all(|&at| is_number(row.field(at)))
+        && is_time(row.field(0))
+        && [2, 4, 5].iter().all(|&at| is_number(row.field(at)))
         && !is_number(row.field(1))
 }
 

@@ -53,7 +53,11 @@ pub(super) fn class_of(field: &[u8]) -> Option<Class> {
 
 /// A time without its fraction. That of `msr` is counted from 1970, unless it is earlier.
 fn seconds_of(field: &[u8], format: Format) -> Option<u32> {
-    let mut time = whole_number(field.split(|&byte| byte == b'.').next()?)?;
+    let mut parts = field.splitn(2, |&byte| byte == b'.');
+    let mut time = whole_number(parts.next()?)?;
+    if !parts.all(|fraction| fraction.iter().all(u8::is_ascii_digit)) {
+        return None;
+    }
     if format == Format::Msr {
         time /= WINDOWS_TICKS_PER_SECOND;
         time = time.checked_sub(WINDOWS_EPOCH_SECONDS).unwrap_or(time);
