@@ -14,6 +14,13 @@ use crate::{Access, Error, Failure, Survey, Trace};
 
 /// Each cache replays this many accesses at a turn, while as many more are read.
 const CHUNK: usize = 1 << 17;
+/// A lone cache takes turns only with the reader, and this many
+/// leave its tables in the processor's cache.
+const LONE_CHUNK: usize = 1 << 13;
+/// Short hash chains spare mispredicted branches, so an index is made this many times as large as
+/// the kernel's, but no larger than 4 MiB.
+const BUCKETS_PER_NODE: u32 = 4;
+const WIDENED_BUCKET_PAIRS_MAX: u32 = 1 << 19;
 const CACHES_MAX: usize = 10_000;
 const SAMPLE_MIN: f64 = 1e-6;
 
@@ -173,17 +180,17 @@ impl Plan {
 
     fn start(&self, (entry, values): &(Entry, Values), pages: u64) -> Run {
         let capacity = self.scaled(pages);
-        let setup = Setup {
-            capacity,
-            tables: Tables::new(entry.about, capacity.min(self.distinct_max)),
-            values: *values,
-        };
+        let mut tables = Tables::new(entry.about, capacity.min(self.distinct_max));
+        let widened = tables.bucket_pairs.saturating_mul(BUCKETS_PER_NODE);
+        tables.bucket_pairs = tables.bucket_pairs.max(widened.min(WIDENED_BUCKET_PAIRS_MAX));
+        let setup = Setup { capacity, tables, values: *values };
         Run { cache: unless_it_panics(|| (entry.start)(&setup)), misses: 0 }
     }
 
     /// Puts the sampled part of the next chunk in `chunk`, and says how long the whole was.
     fn read(&self, trace: &mut Trace<'_>, chunk: &mut Vec<Access>) -> Result<u64, Error> {
-        trace.fill(chunk, CHUNK)?;
+        let is_lone = self.policies.len() * self.pages.len() == 1;
+        trace.fill(chunk, if is_lone { LONE_CHUNK } else { CHUNK })?;
         let (read, threshold) = (chunk.len() as u64, (self.sample * u64::MAX as f64) as u64);
         if self.sample < 1.0 {
             chunk.retain(|access| access.hash() < threshold);

@@ -179,12 +179,31 @@ impl<'a> Trace<'a> {
     /// Empties `accesses` and fills it with at least `count`, or with all that are left.
     pub fn fill(&mut self, accesses: &mut Vec<Access>, count: usize) -> Result<(), Error> {
         accesses.clear();
-        while accesses.len() < count
-            && let Some(request) = self.next_request()?
-        {
-            accesses.extend(request.accesses());
+        while accesses.len() < count {
+            self.take_single_pages(accesses, count - accesses.len());
+            if accesses.len() < count {
+                let Some(request) = self.next_request()? else { break };
+                accesses.extend(request.accesses());
+            }
         }
         Ok(())
+    }
+
+    /// Moves up to `count` requests at once, for as long as each is one access.
+    fn take_single_pages(&mut self, accesses: &mut Vec<Access>, count: usize) {
+        let rest = &self.batch[self.taken..];
+        let rest = &rest[..self.left.min(rest.len().min(count) as u64) as usize];
+        let is_single = |it: &&Request| it.pages == 1 && !(self.reads_only && it.is_write);
+        let singles = &rest[..rest.iter().take_while(is_single).count()];
+        accesses.extend(
+            singles.iter().map(|&Request { first: Key { file, page }, class, .. }| Access {
+                page,
+                file,
+                class,
+            }),
+        );
+        self.taken += singles.len();
+        self.left -= singles.len() as u64;
     }
 
     #[inline]
