@@ -6,8 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::rig::build_programs;
-use crate::shell::{Run, root};
+use crate::shell::{Run, cargo, root, target_dir};
 
 /// Our name for each policy that both have, and libCacheSim's.
 const POLICIES: [(&str, &str); 9] = [
@@ -47,6 +46,13 @@ struct Case {
 struct Simulator(PathBuf);
 
 impl Simulator {
+    /// Both packages are named so that the other benchmarks' dependencies serve here too.
+    fn build() -> Result<Self> {
+        let packages = "--package downstack --package downstack-target";
+        cargo(&format!("build --release --locked {packages} --bin downstack")).run()?;
+        Ok(Self(target_dir().join("release/downstack")))
+    }
+
     fn case(&self, name: &str, source: &[&std::ffi::OsStr], file: PathBuf) -> Result<Case> {
         let mut convert = Command::new(&self.0);
         convert
@@ -84,7 +90,7 @@ impl Args {
             "{} has no libcachesim; install it with pip, or give --python",
             self.python.display()
         );
-        let (ours, folder) = (Simulator(build_programs()?.join("downstack")), tempfile::tempdir()?);
+        let (ours, folder) = (Simulator::build()?, tempfile::tempdir()?);
         let generated = WORKLOADS
             .iter()
             .map(|&(name, spec)| (name.into(), vec!["--generate".as_ref(), spec.as_ref()]));
