@@ -29,7 +29,10 @@ struct Args {
 
 #[derive(Subcommand)]
 enum Command {
-    #[command(hide = true, override_usage = "downstack run [OPTIONS] --policy <POLICY> --memory <SIZE> -- <COMMAND>...")]
+    #[command(
+        hide = true,
+        override_usage = "downstack run [OPTIONS] --policy <POLICY> --memory <SIZE> -- <COMMAND>..."
+    )]
     Run(run::Args),
 }
 

@@ -67,7 +67,11 @@ impl Bench {
     }
 
     /// Makes a file or a folder unless that has been done, and takes it out of the page cache.
-    pub(super) fn cold(&self, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    pub(super) fn cold(
+        &self,
+        name: &str,
+        make: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<PathBuf> {
         let (path, mark) = (self.folder.join(name), self.folder.join(format!("{name}.made")));
         if !mark.exists() {
             eprintln!("making {}", path.display());
@@ -79,12 +83,27 @@ impl Bench {
     }
 
     /// Starts a shell script. `$0` is the program `workload`.
-    pub(super) fn start(&self, policy: &str, limit_mib: u64, flags: &[&str], script: &str) -> Result<Running> {
+    pub(super) fn start(
+        &self,
+        policy: &str,
+        limit_mib: u64,
+        flags: &[&str],
+        script: &str,
+    ) -> Result<Running> {
         let (mut run, summary) = (self.downstack(), tempfile::NamedTempFile::new()?);
-        run.args(["run", "--policy", policy, "--memory", &(self.scaled(limit_mib) * MIB).to_string()]);
-        run.args(self.parent.iter().flat_map(|it| ["--parent", it])).arg("--summary").arg(summary.path());
+        run.args([
+            "run",
+            "--policy",
+            policy,
+            "--memory",
+            &(self.scaled(limit_mib) * MIB).to_string(),
+        ]);
+        run.args(self.parent.iter().flat_map(|it| ["--parent", it]))
+            .arg("--summary")
+            .arg(summary.path());
         run.args(flags).args(["--", "sh", "-ec", &format!("echo $DOWNSTACK_CGROUP; {script}")]);
-        let mut child = run.arg(program("workload")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut child =
+            run.arg(program("workload")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let output = BufReader::new(child.stdout.take().context("it has no pipe")?);
         let mut running = Running { child, output, summary, cgroup: String::new() };
         running.cgroup = running.line()?;
@@ -139,7 +158,8 @@ impl Running {
         let output = std::io::read_to_string(self.output)?;
         ensure!(self.child.wait()?.success(), "the command has failed: {output}");
         let summary: Value = serde_json::from_reader(&self.summary)?;
-        let of_agent = |key| if summary["status"].is_null() { f64::NAN } else { number(&summary[key]) };
+        let of_agent =
+            |key| if summary["status"].is_null() { f64::NAN } else { number(&summary[key]) };
         let figures = Figures {
             bytes: number(&summary["bytes_read"]),
             seconds: number(&summary["seconds"]),
@@ -155,7 +175,11 @@ impl Running {
 
     /// The same, with the bytes and the time of this answer of `workload`. If a service had the
     /// cgroup, the agent's figures are its.
-    pub(super) fn finish_with(self, answer: &Value, service: Option<&Service<'_>>) -> Result<Figures> {
+    pub(super) fn finish_with(
+        self,
+        answer: &Value,
+        service: Option<&Service<'_>>,
+    ) -> Result<Figures> {
         let of_service = service.map(|it| it.figures(&self.cgroup)).transpose()?;
         let mut figures = self.finish()?.0;
         (figures.bytes, figures.seconds) = (number(&answer["bytes"]), number(&answer["seconds"]));
@@ -172,14 +196,23 @@ impl Service<'_> {
     }
 
     fn figures(&self, cgroup: &str) -> Result<[f64; 4]> {
-        let status: Value = serde_json::from_str(&self.0.downstack().args(["status", "--json", cgroup]).read()?)?;
+        let status: Value =
+            serde_json::from_str(&self.0.downstack().args(["status", "--json", cgroup]).read()?)?;
         let field = |file: &str, start: &str| {
             let text = fs::read_to_string(format!("/proc/{}/{file}", self.1.id())).ok()?;
-            text.lines().find_map(|line| line.strip_prefix(start)?.split_whitespace().next()?.parse::<f64>().ok())
+            text.lines().find_map(|line| {
+                line.strip_prefix(start)?.split_whitespace().next()?.parse::<f64>().ok()
+            })
         };
-        let (nanoseconds, kib) = field("schedstat", "").zip(field("status", "RssAnon:")).context("it has ended")?;
+        let (nanoseconds, kib) =
+            field("schedstat", "").zip(field("status", "RssAnon:")).context("it has ended")?;
         let status = &status["cgroups"][0];
-        Ok([number(&status["policy_share"]), nanoseconds / 1e9, kib * 1024.0, number(&status["map_bytes"])])
+        Ok([
+            number(&status["policy_share"]),
+            nanoseconds / 1e9,
+            kib * 1024.0,
+            number(&status["map_bytes"]),
+        ])
     }
 }
 
@@ -214,11 +247,16 @@ impl Figures {
             if value.is_finite() { format!("{value:.digits$}{unit}") } else { String::new() }
         };
         let pair = |both: [String; 2]| both.join(", ").trim_end_matches([',', ' ']).to_owned();
-        let [read, heap, maps] = [self.bytes, self.heap_bytes, self.map_bytes].map(|it| it / MIB as f64);
+        let [read, heap, maps] =
+            [self.bytes, self.heap_bytes, self.map_bytes].map(|it| it / MIB as f64);
         let change = 100.0 * (self.bytes / kernel.bytes - 1.0);
         [
             show(read, 0, ""),
-            if change.is_finite() && self.cpu_seconds.is_finite() { format!("{change:+.1}%") } else { String::new() },
+            if kernel.bytes >= 2.0 * MIB as f64 && self.cpu_seconds.is_finite() {
+                format!("{change:+.1}%")
+            } else {
+                String::new()
+            },
             show(self.seconds, 2, ""),
             pair([show(self.ops_per_second, 0, ""), show(self.p99_us, 0, "")]),
             show(100.0 * self.share, 1, "%"),

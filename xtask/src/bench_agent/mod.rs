@@ -77,8 +77,12 @@ impl Case {
     fn lacks(self) -> Option<&'static str> {
         match self {
             Self::Search => (!has_program("rg")).then_some("ripgrep"),
-            Self::PgScan | Self::Pgbench => services::postgres_programs().is_none().then_some("postgresql"),
-            Self::RocksRead | Self::RocksWrite => (!has_program("db_bench")).then_some("rocksdb-tools"),
+            Self::PgScan | Self::Pgbench => {
+                services::postgres_programs().is_none().then_some("postgresql")
+            }
+            Self::RocksRead | Self::RocksWrite => {
+                (!has_program("db_bench")).then_some("rocksdb-tools")
+            }
             _ => None,
         }
     }
@@ -87,10 +91,10 @@ impl Case {
     fn policies(self) -> &'static [&'static str] {
         match self {
             Self::Search | Self::Loop | Self::PgScan => &["mru"],
-            Self::Zipf | Self::Warm | Self::Writer | Self::Uniform => &["s3fifo", "lfu"],
+            Self::Zipf => &["s3fifo", "lfu"],
             Self::GetScan => &["get-scan"],
             Self::Two => &["mru+s3fifo"],
-            Self::Cached => &["s3fifo"],
+            Self::Warm | Self::Writer | Self::Uniform | Self::Cached => &["s3fifo"],
             Self::Pgbench => &["s3fifo", "get-scan"],
             Self::RocksRead => &["lfu", "s3fifo", "lhd"],
             Self::RocksWrite => &["s3fifo", "s3fifo:filter=1"],
@@ -122,19 +126,27 @@ impl Args {
     pub(crate) fn run(self) -> Result<()> {
         ensure!(rustix::process::geteuid().is_root(), "this needs root");
         if self.shrink.is_none() {
-            cargo("build --release --locked -p downstack -p downstack-agent -p downstack-benches").run()?;
+            cargo("build --release --locked -p downstack -p downstack-agent -p downstack-benches")
+                .run()?;
         }
         if self.guest {
             return self.run_in_guest();
         }
-        let temporary = self.folder.is_none().then(|| tempfile::tempdir_in("/var/tmp")).transpose()?;
-        let folder = self.folder.iter().map(PathBuf::as_path).chain(temporary.as_ref().map(|it| it.path()));
-        let bench = Bench::new(&folder.collect::<PathBuf>(), self.parent, self.shrink.unwrap_or(1))?;
-        println!("| Case | Policy | MiB read | Against the kernel | Seconds | Ops/s, p99 µs | Policy's evictions | Agent's CPU, s | Its heap, maps, MiB |");
+        let temporary =
+            self.folder.is_none().then(|| tempfile::tempdir_in("/var/tmp")).transpose()?;
+        let folder =
+            self.folder.iter().map(PathBuf::as_path).chain(temporary.as_ref().map(|it| it.path()));
+        let bench =
+            Bench::new(&folder.collect::<PathBuf>(), self.parent, self.shrink.unwrap_or(1))?;
+        println!(
+            "| Case | Policy | MiB read | Against the kernel | Seconds | Ops/s, p99 µs | Policy's evictions | Agent's CPU, s | Its heap, maps, MiB |"
+        );
         println!("|---|---|---|---|---|---|---|---|---|");
         for &case in if self.cases.is_empty() { Case::value_variants() } else { &self.cases } {
             match case.lacks() {
-                Some(package) => eprintln!("{} is left out: it needs Debian's {package}", case.name()),
+                Some(package) => {
+                    eprintln!("{} is left out: it needs Debian's {package}", case.name())
+                }
                 None => compare(case, &bench, self.rounds)?,
             }
         }
@@ -142,13 +154,19 @@ impl Args {
     }
 
     fn run_in_guest(&self) -> Result<()> {
-        const SETUP: &str = "modprobe ext4; mkfs.ext4 -q /dev/vda; mkdir /run/disk; mount /dev/vda /run/disk
+        const SETUP: &str =
+            "modprobe ext4; mkfs.ext4 -q /dev/vda; mkdir /run/disk; mount /dev/vda /run/disk
             echo +memory >/sys/fs/cgroup/cgroup.subtree_control; exec \"$@\"";
         let disk = tempfile::NamedTempFile::new_in(target_dir())?;
         File::set_len(disk.as_file(), GUEST_DISK_BYTES)?;
         let mut guest = Command::new(root().join("tests/guest/guest-run"));
-        guest.args(["--timeout", "3600", "--disk"]).arg(disk.path()).args(["--", "sh", "-ec", SETUP, "sh", "env"]);
-        guest.arg(format!("CARGO_TARGET_DIR={}", target_dir().display())).arg(std::env::current_exe()?);
+        guest
+            .args(["--timeout", "3600", "--disk"])
+            .arg(disk.path())
+            .args(["--", "sh", "-ec", SETUP, "sh", "env"]);
+        guest
+            .arg(format!("CARGO_TARGET_DIR={}", target_dir().display()))
+            .arg(std::env::current_exe()?);
         guest.args(["bench-agent", "--folder", "/run/disk", "--shrink", GUEST_SHRINK, "--rounds"]);
         guest.arg(self.rounds.to_string()).args(self.cases.iter().map(|case| case.name())).run()
     }
@@ -156,7 +174,8 @@ impl Args {
 
 /// The policies take turns, and their order is reversed for each round.
 fn compare(case: Case, bench: &Bench, rounds: u16) -> Result<()> {
-    let mut sides: Vec<_> = ["kernel"].iter().chain(case.policies()).map(|&it| (it, Vec::new())).collect();
+    let mut sides: Vec<_> =
+        ["kernel"].iter().chain(case.policies()).map(|&it| (it, Vec::new())).collect();
     for round in 0..rounds {
         let mut order: Vec<_> = sides.iter_mut().collect();
         if round % 2 == 1 {
@@ -167,10 +186,16 @@ fn compare(case: Case, bench: &Bench, rounds: u16) -> Result<()> {
         }
     }
     for cgroup in 0..sides[0].1[0].len() {
-        let median = |runs: &[Vec<Figures>]| Figures::median(&runs.iter().map(|it| it[cgroup]).collect::<Vec<_>>());
+        let median = |runs: &[Vec<Figures>]| {
+            Figures::median(&runs.iter().map(|it| it[cgroup]).collect::<Vec<_>>())
+        };
         for (policy, runs) in &sides {
             let policy = policy.split('+').nth(cgroup).unwrap_or(policy);
-            println!("| {} | {policy} | {} |", case.name(), median(runs).cells(&median(&sides[0].1)).join(" | "));
+            println!(
+                "| {} | {policy} | {} |",
+                case.name(),
+                median(runs).cells(&median(&sides[0].1)).join(" | ")
+            );
         }
     }
     Ok(())

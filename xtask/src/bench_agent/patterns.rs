@@ -14,7 +14,7 @@ const LOOP_LIMIT: u64 = 490;
 const ZIPF_SIZE: u64 = 2048;
 const ZIPF_LIMIT: u64 = 205;
 /// Reads before the measurement, and in it.
-const READS: [u64; 2] = [600_000, 600_000];
+const READS: [u64; 2] = [1_200_000, 600_000];
 /// The other thread takes 128 KiB for each so many reads.
 const READS_PER_CHUNK: u64 = 32;
 const CACHED_READS: u64 = 3_000_000;
@@ -33,14 +33,16 @@ fn cold_file(bench: &Bench, name: &str, size: u64) -> Result<()> {
 
 pub(super) fn search(bench: &Bench, policy: &str) -> Result<Figures> {
     // From 4 KiB to 512 KiB, and more of the small than of the large.
-    let size_of_file = |index: u64| (4096 << (index * 7919 % 8).min(index * 104_729 % 11)) - index % 4000;
+    let size_of_file =
+        |index: u64| (4096 << (index * 7919 % 8).min(index * 104_729 % 11)) - index % 4000;
     bench.cold("tree", |tree| {
         let (mut index, mut left) = (0, bench.scaled(LOOP_SIZE) * MIB);
         while left > 0 {
             let folder = tree.join((index / FILES_PER_FOLDER).to_string());
             fs::create_dir_all(&folder)?;
             write_text(&folder.join(format!("{index}.txt")), size_of_file(index))?;
-            (index, left) = (index + 1, left.saturating_sub(size_of_file(index).next_multiple_of(4096)));
+            (index, left) =
+                (index + 1, left.saturating_sub(size_of_file(index).next_multiple_of(4096)));
         }
         Ok(())
     })?;
@@ -76,14 +78,14 @@ pub(super) fn zipf(bench: &Bench, policy: &str, beside: Option<&str>) -> Result<
     running.finish_with(&answer, None)
 }
 
-/// The measurement starts as soon as the policy is set.
+/// The policy has as long to learn as it does from cold.
 pub(super) fn warm(bench: &Bench, policy: &str) -> Result<Figures> {
     cold_file(bench, "zipf", ZIPF_SIZE)?;
     let mut running = bench.start("kernel", ZIPF_LIMIT, &[], WORKLOAD)?;
     reads(bench, &mut running, "zipf zipf", 0)?;
     let service = (policy != "kernel").then(|| bench.service()).transpose()?;
     service.iter().try_for_each(|service| service.set(&running, policy))?;
-    let answer = reads(bench, &mut running, "zipf zipf", 1)?;
+    let answer = warmed(bench, &mut running, "zipf zipf")?;
     running.finish_with(&answer, service.as_ref())
 }
 
@@ -109,7 +111,10 @@ pub(super) fn two(bench: &Bench, policies: &str) -> Result<Vec<Figures>> {
         let got = reads(bench, &mut gets, "zipf zipf", 1);
         anyhow::Ok((scanning.join().ok().context("the scan panicked")??, got?))
     })?;
-    Ok(vec![scans.finish_with(&scanned, service.as_ref())?, gets.finish_with(&got, service.as_ref())?])
+    Ok(vec![
+        scans.finish_with(&scanned, service.as_ref())?,
+        gets.finish_with(&got, service.as_ref())?,
+    ])
 }
 
 pub(super) fn cached(bench: &Bench, policy: &str) -> Result<Figures> {

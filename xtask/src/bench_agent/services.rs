@@ -56,7 +56,9 @@ fn cold_postgres(bench: &Bench) -> Result<()> {
         bench.scaled(PGBENCH_SCALE),
         bench.scaled(SCAN_ROWS)
     );
-    let make = |_: &Path| Command::new("sh").current_dir(&bench.folder).args(["-ec", &with_postgres(&body)?]).run();
+    let make = |_: &Path| {
+        Command::new("sh").current_dir(&bench.folder).args(["-ec", &with_postgres(&body)?]).run()
+    };
     bench.cold("postgres", make).map(drop)
 }
 
@@ -86,10 +88,14 @@ pub(super) fn pgbench(bench: &Bench, policy: &str) -> Result<Figures> {
         bench.scaled(PGBENCH_SELECTS)
     );
     let class = format!("1=file:*/{table}");
-    let (mut figures, output) = bench.start(policy, PGBENCH_LIMIT, &["--class", &class], &with_postgres(&body)?)?.finish()?;
-    let mut latencies: Vec<u64> = output.lines().filter_map(|it| it.strip_prefix("us ")?.parse().ok()).collect();
+    let (mut figures, output) = bench
+        .start(policy, PGBENCH_LIMIT, &["--class", &class], &with_postgres(&body)?)?
+        .finish()?;
+    let mut latencies: Vec<u64> =
+        output.lines().filter_map(|it| it.strip_prefix("us ")?.parse().ok()).collect();
     latencies.sort_unstable();
-    figures.p99_us = *latencies.get(latencies.len() * 99 / 100).context("pgbench logged nothing")? as f64;
+    figures.p99_us =
+        *latencies.get(latencies.len() * 99 / 100).context("pgbench logged nothing")? as f64;
     figures.ops_per_second = number_after(&output, "tps = ")?;
     Ok(figures)
 }
@@ -101,14 +107,21 @@ pub(super) fn rocksdb(bench: &Bench, policy: &str, writes: bool) -> Result<Figur
          --write_buffer_size=16777216 --seed=1",
         bench.scaled(ROCKS_KEYS)
     );
-    let fill = format!("{common} --db=rocks --benchmarks=filluniquerandom,waitforcompaction >/dev/null 2>&1");
-    bench.cold("rocks", |_| Command::new("sh").current_dir(&bench.folder).args(["-ec", &fill]).run())?;
+    let fill = format!(
+        "{common} --db=rocks --benchmarks=filluniquerandom,waitforcompaction >/dev/null 2>&1"
+    );
+    bench.cold("rocks", |_| {
+        Command::new("sh").current_dir(&bench.folder).args(["-ec", &fill]).run()
+    })?;
     // Tables never change, so the copy can share them.
     let copy = "rm -rf copy; mkdir copy; ln rocks/*.sst copy; for it in rocks/*; do [ -e copy/${it#*/} ] || cp $it copy; done";
     Command::new("sh").current_dir(&bench.folder).args(["-ec", copy]).run()?;
     chill(&bench.folder.join("copy"))?;
     let work = match writes {
-        true => format!("readwhilewriting --finish_after_writes --writes={}", bench.scaled(ROCKS_WRITES)),
+        true => format!(
+            "readwhilewriting --finish_after_writes --writes={}",
+            bench.scaled(ROCKS_WRITES)
+        ),
         false => "readrandom".into(),
     };
     let script = format!(
@@ -117,8 +130,10 @@ pub(super) fn rocksdb(bench: &Bench, policy: &str, writes: bool) -> Result<Figur
     );
     let flags = ["--class", "1=thread:rocksdb:low*"];
     let (mut figures, output) = bench.start(policy, ROCKS_LIMIT, &flags, &script)?.finish()?;
-    let of_reads = output.split_once("Microseconds per read").context("db_bench gave no histogram")?.1;
-    (figures.ops_per_second, figures.p99_us) = (number_after(&output, "micros/op")?, number_after(of_reads, "P99:")?);
+    let of_reads =
+        output.split_once("Microseconds per read").context("db_bench gave no histogram")?.1;
+    (figures.ops_per_second, figures.p99_us) =
+        (number_after(&output, "micros/op")?, number_after(of_reads, "P99:")?);
     Ok(figures)
 }
 

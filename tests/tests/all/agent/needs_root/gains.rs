@@ -19,7 +19,7 @@ fn cold(lab: &Lab, group: &Group, steps: &[&str]) -> f64 {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn two_cgroups_each_gain_by_their_own_policy_and_one_was_warm() {
-    const ZIPF: [&str; 2] = ["zipf data 30000", "zipf data 40000"];
+    const ZIPF: [&str; 2] = ["zipf data 80000", "zipf data 40000"];
     let lab = Lab::open();
     lab.file("loop", 46);
     lab.file("data", 160);
@@ -30,7 +30,7 @@ fn two_cgroups_each_gain_by_their_own_policy_and_one_was_warm() {
     let (mut scans, mut gets) = (looping.child("inner").workload(), skewed.workload());
     gets.step("uniform data 6000");
 
-    let _agent = lab.agent(&(rule("loop", "mru", "") + &rule("skewed", "lfu", "")));
+    let _agent = lab.agent(&(rule("loop", "mru", "") + &rule("skewed", "s3fifo", "")));
     lab.until("loop", State::Idle);
     let warm = lab.until("skewed", State::Watching);
     assert!(warm.tracked_bytes > 12 * MIB, "{warm:?}");
