@@ -16,7 +16,7 @@ use crate::{Daemon, Ran, binary, eventually};
 /// In bytes.
 pub const MIB: u64 = 1 << 20;
 /// Set in the guest, to a folder on a real disk.
-pub const DISK_VARIABLE: &str = "DOWNSTACK_TEST_DISK";
+const DISK_VARIABLE: &str = "DOWNSTACK_TEST_DISK";
 
 /// A folder on disk and a cgroup, which go when this is dropped. Make it before all else.
 pub struct Lab {

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{Run, cargo, root, target_dir};
+use crate::shell::{Run, build_release, root};
 
 /// Our name for each policy that both have, and libCacheSim's.
 const POLICIES: [(&str, &str); 9] = [
@@ -46,11 +46,8 @@ struct Case {
 struct Simulator(PathBuf);
 
 impl Simulator {
-    /// Both packages are named so that the other benchmarks' dependencies serve here too.
     fn build() -> Result<Self> {
-        let packages = "--package downstack --package downstack-target";
-        cargo(&format!("build --release --locked {packages} --bin downstack")).run()?;
-        Ok(Self(target_dir().join("release/downstack")))
+        Ok(Self(build_release(&["downstack"])?.join("downstack")))
     }
 
     fn case(&self, name: &str, source: &[&std::ffi::OsStr], file: PathBuf) -> Result<Case> {

@@ -12,12 +12,11 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use crate::shell::{Run, cargo, target_dir};
+use crate::shell::{Run, build_release};
 
-/// Builds the two programs with optimisation, and returns their folder.
+/// Builds the command line and the target with optimisation, and returns their folder.
 pub(crate) fn build_programs() -> Result<PathBuf> {
-    cargo("build --release --locked --package downstack --package downstack-target").run()?;
-    Ok(target_dir().join("release"))
+    build_release(&["downstack", "downstack-target"])
 }
 
 /// What `downstack bench --json` prints.

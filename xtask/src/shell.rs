@@ -25,6 +25,15 @@ pub(crate) fn cargo(words: &str) -> Command {
     command
 }
 
+/// Builds these programs with optimisation, and returns their folder. The packages are always the
+/// same, so that what they depend on has the same features and is built once.
+pub(crate) fn build_release(programs: &[&str]) -> Result<PathBuf> {
+    let packages = "-p downstack -p downstack-agent -p downstack-benches -p downstack-target";
+    let mut build = cargo(&format!("build --release --locked {packages}"));
+    build.args(programs.iter().flat_map(|program| ["--bin", program])).run()?;
+    Ok(target_dir().join("release"))
+}
+
 /// Whether `program` is on the PATH.
 pub(crate) fn has_program(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();

@@ -54,7 +54,6 @@ const GROUPS: [Group; 4] = [
             ("apt-get", "apt"),
             ("qemu-system-x86_64", "qemu-system-x86"),
             ("busybox", "busybox-static"),
-            ("clang", "clang"),
             ("systemd-run", "systemd"),
             ("dbus-daemon", "dbus"),
             ("cpio", "cpio"),

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use downstack_control::agent::{CGROUPS_MAX, Cgroup, Settings, Status};
 use downstack_probes::abi::{Kind, Record, SLOTS};
+use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 use crate::kernel::{Priority, Probes, check_requirements, trim_heap};
@@ -55,10 +56,15 @@ impl Agent {
 
     /// Manages exactly these cgroups. Those whose settings are the same as before go on as they are.
     pub(crate) fn manage(&mut self, wanted: &[(Cgroup, &Settings)]) -> Result<()> {
+        let mut new: FxHashMap<_, _> = wanted.iter().map(|it| (it.0.id(), it)).collect();
         let mut changed = Vec::new();
         for entry in &mut self.cgroups {
-            let stays =
-                |it: &Managed| wanted.iter().any(|(c, s)| *c == it.cgroup && **s == it.settings);
+            let mut stays = |it: &Managed| {
+                let is_same = new.get(&it.cgroup.id()).is_some_and(|(cgroup, settings)| {
+                    *cgroup == it.cgroup && **settings == it.settings
+                });
+                is_same && new.remove(&it.cgroup.id()).is_some()
+            };
             if let Some(managed) = entry.take_if(|it| !stays(it)) {
                 self.probes.watch(managed.cgroup.id(), None)?;
                 tracing::info!(cgroup = ?managed.cgroup.to_string(), "released");
@@ -67,10 +73,7 @@ impl Agent {
         }
         // What is left for their slots must not reach the next to have them.
         self.collect();
-        for (cgroup, settings) in wanted {
-            if self.managed().any(|it| it.cgroup == *cgroup) {
-                continue;
-            }
+        for (cgroup, settings) in wanted.iter().filter(|it| new.contains_key(&it.0.id())) {
             let slot = self.cgroups.iter().position(Option::is_none).unwrap_or(self.cgroups.len());
             self.probes.watch(cgroup.id(), Some(slot)).context("cannot watch another cgroup")?;
             self.cgroups.resize_with(self.cgroups.len().max(slot + 1), || None);

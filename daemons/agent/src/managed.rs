@@ -161,8 +161,10 @@ impl Managed {
 
     /// Drops the policy with all that it knows.
     pub(crate) fn unload(&mut self) {
-        if let Stage::Loaded(steering) = std::mem::replace(&mut self.stage, Stage::Unloaded) {
-            self.totals.policy_evicted_pages += steering.counts().evicted;
+        match std::mem::replace(&mut self.stage, Stage::Unloaded) {
+            Stage::Loaded(it) => self.totals.policy_evicted_pages += it.counts().evicted,
+            Stage::Failed => self.stage = Stage::Failed,
+            _ => {}
         }
     }
 
@@ -224,6 +226,7 @@ impl Managed {
                 }
             }
             (Some(_), Stage::Loading { .. }) => {}
+            (_, Stage::Failed) => self.stage = Stage::Unloaded,
             _ => self.unload(),
         }
         Ok(())

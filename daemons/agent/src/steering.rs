@@ -37,6 +37,8 @@ pub(crate) struct Steering {
     survey: Option<Survey>,
     /// While a round's deletions have yet to be seen, the pages evicted before it.
     evicted_before: Option<u64>,
+    /// Pages that have gone, whoever chose them.
+    deleted: u64,
     named: u64,
     strangers: u64,
     empty_rounds: u32,
@@ -68,6 +70,7 @@ impl Steering {
             victims: Vec::new(),
             survey: None,
             evicted_before: None,
+            deleted: 0,
             named: 0,
             strangers: 0,
             empty_rounds: 0,
@@ -75,7 +78,10 @@ impl Steering {
     }
 
     pub(crate) fn counts(&self) -> Counts {
-        self.policy.counts()
+        // They are the object's word, so they are kept to what is possible.
+        let counts = self.policy.counts();
+        let resident = counts.resident.min(self.residents.pages().len());
+        Counts { resident, evicted: counts.evicted.min(self.deleted), ..counts }
     }
 
     pub(crate) fn map_bytes(&self) -> u64 {
@@ -105,6 +111,7 @@ impl Steering {
     }
 
     pub(crate) fn note_deleted(&mut self, record: &Record) {
+        self.deleted += record.pages();
         if record.kind() == Kind::Reclaimed {
             self.pacer.note_reclaimed(record.pages());
         }

@@ -131,7 +131,7 @@ impl Policy for Lhd {
         "lhd",
         "Learns how likely a hit is at each age, and evicts the folio of a sample that promises least for its room.",
     )
-    .helping("Steady workloads of any shape, loops included.")
+    .helping("Steady workloads of any shape, and loops of up to about 16 times the cache.")
     .hurting("Short or fast-changing workloads, since it must learn. It costs the most processor time.")
     .with(Parameter::number("sample", 16, 1..=512, "How many folios are compared for each victim."))
     .with(Parameter::fraction("explore", 0.01, 0.0..=0.5, "The share of the cache that is kept to learn from."));

@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use self::bench::{Bench, Figures};
-use crate::shell::{Run, cargo, has_program, root, target_dir};
+use crate::shell::{Run, build_release, has_program, root, target_dir};
 
 const GUEST_DISK_BYTES: u64 = 8 << 30;
 const GUEST_SHRINK: &str = "4";
@@ -126,8 +126,7 @@ impl Args {
     pub(crate) fn run(self) -> Result<()> {
         ensure!(rustix::process::geteuid().is_root(), "this needs root");
         if self.shrink.is_none() {
-            cargo("build --release --locked -p downstack -p downstack-agent -p downstack-benches")
-                .run()?;
+            build_release(&["downstack", "downstack-agent", "workload"])?;
         }
         if self.guest {
             return self.run_in_guest();

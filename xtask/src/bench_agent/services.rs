@@ -81,7 +81,7 @@ pub(super) fn pgbench(bench: &Bench, policy: &str) -> Result<Figures> {
     let body = format!(
         "for pass in 1 2 3; do psql -qtc 'select count(*) from scanned' >/dev/null; sleep 2; done &
         scans=$!
-        pgbench -n -M prepared -f select.sql -s {} -t {} --random-seed 1 --log --log-prefix latency
+        pgbench -n -M prepared -f select.sql -s {} -t {} --random-seed 1 --log --log-prefix latency 2>&1
         wait $scans
         cut -d' ' -f3 latency.* | sed 's/^/us /'; rm latency.*",
         bench.scaled(PGBENCH_SCALE),
@@ -125,7 +125,7 @@ pub(super) fn rocksdb(bench: &Bench, policy: &str, writes: bool) -> Result<Figur
         false => "readrandom".into(),
     };
     let script = format!(
-        "{common} --db=copy --use_existing_db --histogram --read_random_exp_range=200 --reads={} --benchmarks={work} 2>/dev/null",
+        "{common} --db=copy --use_existing_db --histogram --read_random_exp_range=15 --reads={} --benchmarks={work} 2>/dev/null",
         bench.scaled(ROCKS_READS)
     );
     let flags = ["--class", "1=thread:rocksdb:low*"];

@@ -22,7 +22,7 @@ use self::enclosure::Enclosure;
 use self::summary::Meter;
 use crate::agent::Agent;
 use crate::catalog::Program;
-use crate::signals::Signals;
+use crate::signals::{Signals, restore_default};
 
 const BASELINE: &str = "kernel";
 const MEMORY_MIN: Size = Size(4 << 20);
@@ -68,6 +68,8 @@ impl Args {
     /// Returns the command's exit status, or ends by the signal that ended it.
     pub fn run(self) -> Result<ExitCode> {
         let signals = Signals::block(&SIGNALS)?;
+        // If the caller ignores it, there would be no word of the command's end.
+        restore_default(Signal::SIGCHLD);
         ensure!(
             self.memory >= MEMORY_MIN,
             "--memory is at least {MEMORY_MIN}, not {}",
@@ -180,13 +182,11 @@ fn supervise(
     }
 }
 
-#[expect(unsafe_code, reason = "a signal's action is reset")]
 fn end_like(ended: ExitStatus) -> ExitCode {
     if let Some(signal) = ended.signal().and_then(|number| Signal::try_from(number).ok()) {
         // Any core dump is the command's to leave.
         let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
-        // SAFETY: the default action runs no code of ours.
-        let _ = unsafe { signal::signal(signal, signal::SigHandler::SigDfl) };
+        restore_default(signal);
         let _ = SigSet::from(signal).thread_unblock();
         let _ = signal::raise(signal);
     }

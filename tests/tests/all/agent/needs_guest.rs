@@ -4,8 +4,6 @@ use std::fs::File;
 
 use downstack_tests::guest::Guest;
 
-use super::{FAULTS, faulty};
-
 /// Runs a script that has a disk of its own.
 fn run(script: &str, options: &[&str]) {
     let guest = Guest::prepare();
@@ -19,7 +17,6 @@ fn run(script: &str, options: &[&str]) {
 #[test]
 #[ignore = "needs root, QEMU and Debian's kernel package: cargo xtask test"]
 fn the_agents_tests_pass_on_linux_6_12() {
-    let _objects = FAULTS.map(faulty);
     run("agent.sh", &[]);
 }
 

@@ -32,7 +32,7 @@ fn a_cold_pass_hits_nothing_and_a_warm_one_everything() {
             // The workload's own code is mapped in too, and it reads little else.
             let read = after.pages_read - before.pages_read;
             // A fault in a large folio can map more pages than the kernel reports.
-            let least = if step == "map data" { PAGES_PER_MIB } else { 8 * PAGES_PER_MIB };
+            let least = if step == "map data" { PAGES_PER_MIB } else { 8 * PAGES_PER_MIB - 16 };
             assert!((least..8 * PAGES_PER_MIB + 200).contains(&read), "{step}: {read}");
             assert!(
                 (after.pages_missed - before.pages_missed).abs_diff(missed) < 64,

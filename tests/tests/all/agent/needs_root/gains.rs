@@ -5,6 +5,8 @@ use downstack_tests::lab::{Group, Lab, MIB, Workload};
 
 use super::rule;
 
+const MAILBOX_BYTES: u64 = size_of::<downstack_policy::eviction::runtime::abi::Mailbox>() as u64;
+
 /// Takes the steps, and says what the last one fetched.
 fn last_of(workload: &mut Workload, steps: &[&str]) -> f64 {
     steps.iter().map(|step| workload.step(step)).collect::<Vec<_>>()[steps.len() - 1]
@@ -34,7 +36,7 @@ fn two_cgroups_each_gain_by_their_own_policy_and_one_was_warm() {
     lab.until("loop", State::Idle);
     let warm = lab.until("skewed", State::Watching);
     assert!(warm.tracked_bytes > 12 * MIB, "{warm:?}");
-    assert!(warm.map_bytes < 16 * MIB / 50, "{warm:?}");
+    assert!(warm.map_bytes < 16 * MIB / 50 + MAILBOX_BYTES, "{warm:?}");
     scans.begin("scan loop 10");
     let by_policy = last_of(&mut gets, &ZIPF);
     assert!(by_policy < 0.97 * by_kernel, "{by_policy} against {by_kernel}");
