@@ -1,6 +1,7 @@
 //! The loop that takes the probes' events to the managed cgroups. It runs on one thread.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -57,7 +58,7 @@ impl Agent {
     /// Manages exactly these cgroups. Those whose settings are the same as before go on as they are.
     pub(crate) fn manage(&mut self, wanted: &[(Cgroup, &Settings)]) -> Result<()> {
         let mut new: FxHashMap<_, _> = wanted.iter().map(|it| (it.0.id(), it)).collect();
-        let mut changed = Vec::new();
+        let mut has_changed = false;
         for entry in &mut self.cgroups {
             let mut stays = |it: &Managed| {
                 let is_same = new.get(&it.cgroup.id()).is_some_and(|(cgroup, settings)| {
@@ -68,7 +69,7 @@ impl Agent {
             if let Some(managed) = entry.take_if(|it| !stays(it)) {
                 self.probes.watch(managed.cgroup.id(), None)?;
                 tracing::info!(cgroup = ?managed.cgroup.to_string(), "released");
-                changed.push(managed.cgroup);
+                has_changed = true;
             }
         }
         // What is left for their slots must not reach the next to have them.
@@ -79,16 +80,28 @@ impl Agent {
             self.cgroups.resize_with(self.cgroups.len().max(slot + 1), || None);
             let managed = Managed::new(cgroup.clone(), (*settings).clone(), slot, &self.probes);
             self.cgroups[slot] = Some(Box::new(managed));
-            changed.push(cgroup.clone());
+            has_changed = true;
         }
-        // A folio belongs to the nearest managed cgroup, so those above have to start afresh.
-        for managed in self.cgroups.iter_mut().flatten() {
-            if changed.iter().any(|it| it.folder().starts_with(managed.cgroup.folder())) {
-                managed.unload();
-            }
+        if has_changed {
+            self.nest();
         }
         self.sleep = Duration::ZERO;
         self.attach()
+    }
+
+    /// Tells each cgroup which others have it as their nearest managed ancestor.
+    fn nest(&mut self) {
+        let mut nested: FxHashMap<PathBuf, Vec<Cgroup>> =
+            self.managed().map(|it| (it.cgroup.folder().into(), Vec::new())).collect();
+        for Managed { cgroup, .. } in self.managed() {
+            let above = cgroup.folder().ancestors().skip(1).find(|it| nested.contains_key(*it));
+            if let Some(list) = above.and_then(|above| nested.get_mut(above)) {
+                list.push(cgroup.clone());
+            }
+        }
+        for managed in self.cgroups.iter_mut().flatten() {
+            managed.set_nested(nested.remove(managed.cgroup.folder()).unwrap_or_default());
+        }
     }
 
     /// Sleeps until there is work, and does it.

@@ -7,6 +7,7 @@
 mod agent;
 mod cache;
 mod catalog;
+mod fit;
 mod kernel;
 mod loaded;
 mod managed;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use downstack_control::agent::{Cgroup, CgroupStatus, Settings, State, Totals};
 use downstack_probes::abi::{Kind, Record, Slot};
 
@@ -19,6 +19,8 @@ use crate::steering::Steering;
 /// How often limits and statistics are read, near the limit and far from it.
 const REVIEW_INTERVAL_NEAR: Duration = Duration::from_millis(200);
 const REVIEW_INTERVAL_FAR: Duration = Duration::from_secs(1);
+/// They are also read when this share of the cgroup's size has been evicted.
+const REVIEW_SHARE: u64 = 4;
 /// How soon a failed policy is tried again, and how soon the cache is surveyed again while the
 /// picture of it stays wrong. Each wait is twice the last.
 const RETRY_WAITS: Range<Duration> = Duration::from_secs(10)..Duration::from_secs(600);
@@ -28,12 +30,16 @@ const DRIFT_SHARE: u64 = 32;
 /// How many rounds in a row may free nothing before the agent sleeps.
 const FUTILE_ROUNDS_MAX: u32 = 2;
 
+const FITS: &str = "its working set fits, so the kernel is in charge";
+
 pub(crate) struct Managed {
     pub(crate) cgroup: Cgroup,
     pub(crate) settings: Settings,
+    /// The highest cgroups beneath it that are managed themselves.
+    nested: Vec<Cgroup>,
     slot: usize,
     stage: Stage,
-    /// A lock on its folder, which keeps other agents away.
+    /// A lock that keeps other agents away.
     claim: Option<File>,
     room: Option<Room>,
     is_near: bool,
@@ -50,6 +56,8 @@ pub(crate) struct Managed {
     has_lost_track: bool,
     futile_rounds: u32,
     has_evicted: bool,
+    /// Asked for since the last review.
+    rounds_pages: u64,
 }
 
 enum Stage {
@@ -89,6 +97,7 @@ impl Managed {
         Self {
             cgroup,
             settings,
+            nested: Vec::new(),
             slot,
             stage: Stage::Unloaded,
             claim: None,
@@ -106,6 +115,7 @@ impl Managed {
             has_lost_track: false,
             futile_rounds: 0,
             has_evicted: false,
+            rounds_pages: 0,
         }
     }
 
@@ -159,8 +169,15 @@ impl Managed {
         })
     }
 
+    /// A folio belongs to the nearest managed cgroup, so these take theirs away or give them back.
+    pub(crate) fn set_nested(&mut self, nested: Vec<Cgroup>) {
+        if nested != self.nested {
+            (self.nested, self.has_lost_track, self.next_review) = (nested, true, Instant::now());
+        }
+    }
+
     /// Drops the policy with all that it knows.
-    pub(crate) fn unload(&mut self) {
+    fn unload(&mut self) {
         match std::mem::replace(&mut self.stage, Stage::Unloaded) {
             Stage::Loaded(it) => self.totals.policy_evicted_pages += it.counts().evicted,
             Stage::Failed => self.stage = Stage::Failed,
@@ -170,7 +187,9 @@ impl Managed {
 
     fn try_work(&mut self, probes: &Probes, now: Instant, may_load: bool) -> Result<bool> {
         self.count_losses(&probes.board().slots[self.slot]);
-        if now >= self.next_review {
+        let size = self.room.as_ref().and_then(|room| room.size).unwrap_or(u64::MAX);
+        if now >= self.next_review || self.rounds_pages > size / REVIEW_SHARE {
+            self.rounds_pages = 0;
             self.next_review =
                 now + if self.is_near { REVIEW_INTERVAL_NEAR } else { REVIEW_INTERVAL_FAR };
             self.has_news = true;
@@ -198,7 +217,7 @@ impl Managed {
             return Ok(());
         }
         let was_blocked = self.room.take().is_some_and(|room| room.obstacle.is_some());
-        let room = Room::measure(&self.cgroup, self.settings.budget, was_blocked)?;
+        let room = Room::measure(&self.cgroup, &self.nested, self.settings.budget, was_blocked)?;
         if let Some(reason) = room.obstacle.as_ref().filter(|_| !was_blocked) {
             tracing::warn!(cgroup = ?self.cgroup.to_string(), ?reason, "standing down");
             self.last_stand_down = Some(reason.clone());
@@ -215,10 +234,10 @@ impl Managed {
                 it.pacer.resize(size);
                 it.pacer.review(usage.saturating_sub(anonymous + tracked));
                 let others = usage.saturating_sub(pages(parts.steerable()).max(tracked));
-                it.note_capacity(size.saturating_sub(others + it.pacer.headroom()));
+                it.note_capacity(size.saturating_sub(others));
                 let doubts = self.has_lost_track || tracked > pages(parts.cache) + drift;
                 if !doubts && tracked + drift >= pages(parts.steerable()) {
-                    self.survey.wait = SURVEY_WAITS.start;
+                    self.survey = Backoff::new(SURVEY_WAITS, now);
                 } else if now >= self.survey.next && !it.is_surveying() {
                     it.start_survey(Walk::start(probes, self.cgroup.id(), usage)?, doubts);
                     self.has_lost_track = false;
@@ -234,9 +253,7 @@ impl Managed {
 
     fn start_loading(&mut self) -> Result<()> {
         if self.claim.is_none() {
-            let folder = File::open(self.cgroup.folder())?;
-            folder.try_lock().map_err(|_| anyhow!("another agent manages this cgroup"))?;
-            self.claim = Some(folder);
+            self.claim = Some(self.cgroup.claim()?.context("another agent manages this cgroup")?);
         }
         let room = self.room.as_ref().filter(|room| room.obstacle.is_none());
         if let Some(pages) = room.and_then(|room| room.size) {
@@ -287,6 +304,7 @@ impl Managed {
             && steering.evict(steering.pacer.round(slack))?
         {
             self.has_evicted = true;
+            self.rounds_pages += steering.pacer.round(slack);
             return Ok(true);
         }
         let pages = if self.is_near { slack } else { until_near };
@@ -321,7 +339,7 @@ impl Managed {
                 let keeps_budget = self.settings.budget.is_some() && self.has_evicted;
                 match self.is_near {
                     true if headroom > 0 || keeps_budget => (State::Steering, None),
-                    true => (State::Watching, None),
+                    true => (State::Watching, steering.pacer.fit.fits().then(|| FITS.into())),
                     false => (State::Idle, None),
                 }
             }

@@ -2,11 +2,9 @@
 //!
 //! The policy can choose victims only if the cgroup is kept a little below its limit, and that
 //! headroom is lost cache. So none is kept until the kernel has had to reclaim, it grows only while
-//! the kernel still gets in first, and it is given back when it is all that causes misses.
+//! the kernel still gets in first, and it is given back when the working set fits.
 
-use downstack_policy::eviction::Key;
-
-use crate::cache::PageSet;
+use crate::fit::Fit;
 use crate::room::Free;
 
 /// Headroom starts at, and stays between, these shares of the size.
@@ -26,10 +24,6 @@ const ROUND_PAGES_MAX: u64 = 8192;
 const WINDOW_HEADROOMS: u64 = 4;
 const KERNEL_PERCENT_MAX: u64 = 2;
 const CALM_WINDOWS: u32 = 8;
-/// The working set fits if this percentage of misses are of recent victims.
-const FITS_PERCENT: u64 = 98;
-/// That is judged over one headroom of misses, and over twice as many each time it was wrong.
-const FITS_HEADROOMS_MAX: u64 = 256;
 /// The kernel gets a turn when this share of the size is memory that only it can reclaim.
 const UNSTEERED_SHARE: u64 = 8;
 /// A turn lasts until it has taken this share. After one that freed none of that memory, the policy
@@ -55,12 +49,7 @@ pub(crate) struct Pacer {
     chosen: u64,
     reclaimed: u64,
     calm_windows: u32,
-    /// Victims that have not come back, the newer first.
-    absent: [PageSet; 2],
-    /// Pages added since the phase or its last judgement began, and those that were `absent`.
-    added: u64,
-    returned: u64,
-    fits_headrooms: u64,
+    pub(crate) fit: Fit,
     /// What only the kernel could reclaim when its last turn began, until that is judged.
     unsteered_before: Option<u64>,
     until_turn: u64,
@@ -75,14 +64,12 @@ impl Pacer {
             chosen: 0,
             reclaimed: 0,
             calm_windows: 0,
-            absent: Default::default(),
-            added: 0,
-            returned: 0,
-            fits_headrooms: 1,
+            fit: Fit::default(),
             unsteered_before: None,
             until_turn: 0,
         };
         pacer.resize(size);
+        pacer.fit.capacity = size;
         pacer
     }
 
@@ -103,28 +90,7 @@ impl Pacer {
         (self.headroom / 4).clamp(1, BATCH_PAGES_MAX)
     }
 
-    pub(crate) fn note_added(&mut self, first: Key, pages: u64) {
-        self.added += pages;
-        if self.phase != Phase::Steering {
-            return;
-        }
-        self.returned += self.absent.iter_mut().map(|it| it.remove(first, pages)).sum::<u64>();
-        if self.added >= self.headroom * self.fits_headrooms {
-            if self.returned * 100 >= self.added * FITS_PERCENT {
-                self.phase = Phase::Waiting;
-                self.fits_headrooms = (self.fits_headrooms * 2).min(FITS_HEADROOMS_MAX);
-            } else if self.returned * 2 < self.added {
-                self.fits_headrooms = 1;
-            }
-            (self.added, self.returned) = (0, 0);
-        }
-    }
-
-    pub(crate) fn note_chosen(&mut self, first: Key, pages: u64) {
-        if self.absent[0].len() >= 2 * self.headroom {
-            self.absent[1] = std::mem::take(&mut self.absent[0]);
-        }
-        self.absent[0].insert(first, pages);
+    pub(crate) fn note_chosen(&mut self, pages: u64) {
         self.chosen += pages;
         self.until_turn = self.until_turn.saturating_sub(pages);
     }
@@ -171,9 +137,8 @@ impl Pacer {
         // Reclaim far from the limit is for the sake of the whole machine, which is not ours to do.
         let is_full = free.to_limit.is_some_and(|free| free < (self.size / UNSTEERED_SHARE) as i64);
         match self.phase {
-            Phase::Waiting if self.reclaimed > 0 && is_full => {
-                (self.phase, self.added, self.returned) = (Phase::Steering, 0, 0);
-            }
+            _ if self.fit.fits() => self.phase = Phase::Waiting,
+            Phase::Waiting if self.reclaimed > 0 && is_full => self.phase = Phase::Steering,
             Phase::KernelsTurn { left: 0 } => self.phase = Phase::Steering,
             Phase::Steering if !is_full => self.phase = Phase::Waiting,
             Phase::Steering if self.chosen + self.reclaimed < WINDOW_HEADROOMS * self.headroom => {
@@ -200,7 +165,10 @@ impl Pacer {
 mod tests {
     use std::collections::VecDeque;
 
+    use downstack_policy::eviction::Key;
+
     use super::*;
+    use crate::cache::PageSet;
 
     const SIZE: u64 = 32_768;
 
@@ -219,16 +187,16 @@ mod tests {
             Self { pacer: Pacer::new(SIZE), queue, pages, counts: [0; 3] }
         }
 
-        fn evict(&mut self, by: usize) -> Key {
+        fn evict(&mut self, by: usize) {
             let key = self.queue.pop_front().unwrap();
             self.counts[by] += self.pages.remove(key, 1);
-            key
         }
 
         /// Reads a file `passes` times. The agent runs after every `delay` misses.
         fn scan(&mut self, file: u32, pages: u64, passes: u64, delay: u64) -> [u64; 3] {
             for key in (0..pages * passes).map(|at| Key { file, page: at % pages }) {
                 if self.pages.has_all(key, 1) {
+                    self.pacer.fit.note_used(key, 1);
                     continue;
                 }
                 if self.pages.len() == SIZE {
@@ -237,13 +205,13 @@ mod tests {
                 }
                 self.counts[0] += self.pages.insert(key, 1);
                 self.queue.push_back(key);
-                self.pacer.note_added(key, 1);
+                self.pacer.fit.note_added(key, 1);
                 if self.counts[0].is_multiple_of(delay) {
                     let to_limit = Some((SIZE - self.pages.len()) as i64);
                     let slack = self.pacer.slack(Free { to_limit, to_budget: None });
                     for _ in (0..self.pacer.round(slack)).filter(|_| slack < 0) {
-                        let key = self.evict(1);
-                        self.pacer.note_chosen(key, 1);
+                        self.evict(1);
+                        self.pacer.note_chosen(1);
                     }
                 }
             }

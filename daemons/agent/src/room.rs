@@ -60,19 +60,27 @@ impl Free {
 }
 
 impl Room {
+    /// The page cache of the `nested` cgroups is their own policies' to evict.
     pub(crate) fn measure(
         cgroup: &Cgroup,
+        nested: &[Cgroup],
         budget: Option<Size>,
         was_blocked: bool,
     ) -> io::Result<Self> {
-        let (own, parts, budget) = (cgroup.gauge(), cgroup.breakdown()?, budget.map(|it| it.0));
+        let (own, all, budget) = (cgroup.gauge(), cgroup.breakdown()?, budget.map(|it| it.0));
+        let without = |parts: Breakdown, theirs: Breakdown| Breakdown {
+            cache: parts.cache.saturating_sub(theirs.cache),
+            mapped: parts.mapped.saturating_sub(theirs.mapped),
+            ..parts
+        };
+        let parts = nested.iter().filter_map(|it| it.breakdown().ok()).fold(all, without);
         let levels = cgroup.levels();
         let bytes = levels.iter().map(|level| level.limit).chain(budget).min();
         let (mut limits, mut obstacle) = (Vec::new(), bytes.is_none().then(|| NO_LIMIT.to_owned()));
         let mut is_near = budget.is_some_and(|it| NEAR.holds(parts.usage, it, was_blocked));
         for level in levels {
             let is_own = level.cgroup == *cgroup;
-            let whole = if is_own { parts } else { level.cgroup.breakdown()? };
+            let whole = if is_own { all } else { level.cgroup.breakdown()? };
             let is_full = NEAR.holds(whole.usage, level.limit, was_blocked);
             let theirs = whole.steerable().saturating_sub(parts.steerable());
             // To keep room beneath that limit would be to hand all its memory to the others.
@@ -81,12 +89,13 @@ impl Room {
                 is_near |= is_full;
             } else if is_full && Some(level.limit) == bytes && budget != bytes {
                 obstacle = Some(format!(
-                    "it shares the limit of {} with other page cache, so give it a limit or a budget of its own",
+                    "it shares the limit of {} with page cache that is not its policy's, so give it a budget or a limit to itself",
                     level.cgroup
                 ));
             }
         }
-        let obstacle = obstacle.or_else(|| unsuitable(&parts, was_blocked).filter(|_| is_near));
+        let obstacle =
+            obstacle.or_else(|| unsuitable(&parts, bytes?, was_blocked).filter(|_| is_near));
         let size = bytes.map(|bytes| (bytes >> page_shift()).max(1));
         Ok(Self { size, parts, obstacle, own: own?, budget, limits })
     }
@@ -106,15 +115,18 @@ impl Room {
     }
 }
 
-fn unsuitable(parts: &Breakdown, held: bool) -> Option<String> {
-    let percent = |part: u64, whole: u64| part * 100 / whole.max(1);
-    let other = parts.usage.saturating_sub(parts.steerable());
-    let is_anonymous = parts.anonymous > parts.mapped;
-    if UNSTEERABLE.holds(other, parts.usage, held) && is_anonymous {
-        let share = percent(other.saturating_sub(parts.mapped), parts.usage);
-        Some(format!("{share}% of its memory is anonymous, shared or the kernel's, not page cache"))
-    } else if MAPPED.holds(parts.mapped, parts.cache, held) {
-        let share = percent(parts.mapped, parts.cache).min(100);
+/// Shares are of the `size` that it is kept to, so that standing down does not itself change them.
+fn unsuitable(parts: &Breakdown, size: u64, held: bool) -> Option<String> {
+    let percent = |part: u64, whole: u64| (part * 100 / whole.max(1)).min(100);
+    let other = parts.usage.saturating_sub(parts.cache);
+    let cache = parts.cache.min(size.saturating_sub(other));
+    if UNSTEERABLE.holds(other + parts.mapped, size, held) && other > parts.mapped {
+        let share = percent(other, size);
+        Some(format!(
+            "{share}% of what it may use is anonymous, shared or the kernel's, not page cache"
+        ))
+    } else if MAPPED.holds(parts.mapped, cache, held) {
+        let share = percent(parts.mapped, cache);
         Some(format!(
             "{share}% of its page cache is mapped (mmap), and a policy can neither see the use of that nor evict it"
         ))

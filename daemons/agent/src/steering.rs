@@ -101,7 +101,7 @@ impl Steering {
         let (first, mut class) = (Key { file: file.number, page: record.page }, file.class);
         if record.kind() != Kind::Found {
             class = self.classes.of_thread(record).unwrap_or(class);
-            self.pacer.note_added(first, pages);
+            self.pacer.fit.note_added(first, pages);
         }
         if let Some(survey) = &mut self.survey {
             survey.doubted.remove(first, pages);
@@ -123,12 +123,14 @@ impl Steering {
         let Some(file) = self.residents.file(&record.inode) else { return };
         let first = Key { file: file.number, page: pages.start };
         let class = self.classes.of_thread(record).unwrap_or(file.class);
+        self.pacer.fit.note_used(first, pages.end - pages.start);
         self.events.push(Event::read(first, pages.end - pages.start, class));
     }
 
-    /// Tells the policy how many pages fit.
+    /// Takes how many pages the cache could have if there were no headroom.
     pub(crate) fn note_capacity(&mut self, pages: u64) {
-        self.events.push(Event::resize(pages));
+        self.pacer.fit.capacity = pages;
+        self.events.push(Event::resize(pages.saturating_sub(self.pacer.headroom())));
     }
 
     /// Gives the policy what has been noted. If a round of evictions came before that, it says
@@ -188,7 +190,7 @@ impl Steering {
         let is_ours = pages > 0 && self.residents.pages().has_all(first, pages);
         if is_ours {
             self.named += 1;
-            self.pacer.note_chosen(first, pages);
+            self.pacer.note_chosen(pages);
         } else {
             self.strangers += 1;
             self.events.push(Event::removed(first));

@@ -72,7 +72,8 @@ impl Unset {
         if names.is_empty() {
             note(format_args!("{} names no cgroup that has a policy", self.cgroup));
         }
-        let lines: Vec<_> = names.iter().map(|it| printable(it) + ": left to the kernel").collect();
+        let lines: Vec<_> =
+            names.iter().map(|it| printable(it) + ": its policy is unset").collect();
         if output.json || !names.is_empty() {
             output.result(&names, lines.join("\n"))?;
         }

@@ -39,12 +39,9 @@ impl Args {
     }
 
     fn chosen(&self) -> Result<Status> {
-        let (mut status, unknown) = match self.socket.status() {
+        let (mut status, silence) = match self.socket.status() {
             Ok(status) => (status, None),
-            Err(error) if matches!(error.downcast_ref(), Some(AskError::NotRunning(_))) => {
-                Default::default()
-            }
-            Err(error) => (Status::default(), Some(error.to_string())),
+            Err(error) => (Status::default(), Some(error)),
         };
         let (hierarchy, managed) = (Hierarchy::find()?, std::mem::take(&mut status.cgroups));
         status.unmatched.clear();
@@ -55,7 +52,7 @@ impl Args {
                 status.cgroups.push(
                     match managed.iter().find(|it| it.cgroup == cgroup.to_string()) {
                         Some(known) => known.clone(),
-                        None => unmanaged(&cgroup, &managed, unknown.clone())?,
+                        None => unmanaged(&cgroup, &managed, silence.as_ref())?,
                     },
                 );
             }
@@ -64,11 +61,11 @@ impl Args {
     }
 }
 
-/// `unknown` says why the agent could not be asked.
+/// `silence` says why the agent gave no answer.
 fn unmanaged(
     cgroup: &Cgroup,
     managed: &[CgroupStatus],
-    unknown: Option<String>,
+    silence: Option<&anyhow::Error>,
 ) -> Result<CgroupStatus> {
     let mut status = CgroupStatus::default();
     status.cgroup = cgroup.to_string();
@@ -76,8 +73,10 @@ fn unmanaged(
     let above =
         managed.iter().rfind(|it| std::path::Path::new(&status.cgroup).starts_with(&it.cgroup));
     status.reason = above.map(|it| format!("the policy of {} covers it", it.cgroup));
-    if unknown.is_some() {
-        (status.state, status.reason) = (State::Unknown, unknown);
+    if let Some(error) = silence {
+        let is_absent = matches!(error.downcast_ref(), Some(AskError::NotRunning(_)));
+        status.state = if is_absent { State::Unmanaged } else { State::Unknown };
+        status.reason = Some(error.to_string());
     }
     Ok(status)
 }
@@ -94,10 +93,9 @@ fn describe(status: &CgroupStatus) -> String {
         status.memory.map(|it| memory_rows(&it, status.budget_bytes)).unwrap_or_default();
     let totals = &status.totals;
     if status.policy.is_some() {
-        let hits =
-            totals.hit_ratio.map_or("not counted while it is far from its limit".into(), |it| {
-                format!("{:.1}% of {} pages", 100.0 * it, grouped(totals.pages_read))
-            });
+        let hits = totals.hit_ratio.map_or("no read has been watched".into(), |it| {
+            format!("{:.1}% of {} pages", 100.0 * it, grouped(totals.pages_read))
+        });
         let evicted =
             grouped(totals.policy_evicted_pages.saturating_add(totals.kernel_evicted_pages));
         let share = totals.policy_share.map_or("none".into(), |it| {

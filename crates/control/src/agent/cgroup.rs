@@ -94,6 +94,24 @@ impl Cgroup {
         fs::metadata(&self.folder).is_ok_and(|metadata| metadata.ino() == self.id)
     }
 
+    /// The cgroups above it, the nearest first.
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> {
+        let inside =
+            self.folder.ancestors().skip(1).take_while(|it| it.starts_with(&self.hierarchy.mount));
+        inside.filter_map(|folder| self.hierarchy.open(folder).ok())
+    }
+
+    /// Its file that drops its page cache when written to. Only its owner can open that.
+    pub fn reclaim_file(&self) -> PathBuf {
+        self.folder.join(if self.hierarchy.is_v2 { "memory.reclaim" } else { "memory.force_empty" })
+    }
+
+    /// Takes the lock that an agent holds on a cgroup, unless another has it.
+    pub fn claim(&self) -> io::Result<Option<fs::File>> {
+        let file = fs::File::open(self.reclaim_file())?;
+        Ok(file.try_lock().is_ok().then_some(file))
+    }
+
     /// The processes in it and beneath it, up to `most`.
     pub fn processes(&self, most: usize) -> Vec<u32> {
         let (mut found, mut folders) = (Vec::new(), vec![self.folder.clone()]);

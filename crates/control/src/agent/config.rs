@@ -13,6 +13,8 @@ use crate::{ConfigError, Size, Spec};
 /// The most cgroups that one agent manages, and the most rules that it has.
 pub const CGROUPS_MAX: usize = 1024;
 
+const SOCKET_PATH_BYTES_MAX: usize = 107;
+
 /// A whole configuration.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -84,7 +86,7 @@ impl Config {
                 (None, Some(unit)) => ("unit", Selector::Unit(unit)),
                 _ => return Err(fail("path", "a cgroup needs a `path` or a `unit`, and not both")),
             };
-            if rules.iter().any(|earlier| earlier.cgroups == cgroups) {
+            if rules.iter().any(|earlier| earlier.cgroups.is_same(&cgroups)) {
                 return Err(fail(key, &format!("{cgroups} has been given a policy above")));
             }
             let mut settings = Settings { policy, budget, count_hits, classes };
@@ -94,6 +96,11 @@ impl Config {
             rules.push(Rule { cgroups, settings });
         }
         let socket = written.socket.map_or(DEFAULT_SOCKET.into(), |socket| folder.join(socket));
+        if socket.is_dir() || socket.as_os_str().len() > SOCKET_PATH_BYTES_MAX {
+            let why =
+                format!("{socket:?} must name a file, in at most {SOCKET_PATH_BYTES_MAX} bytes");
+            return Err(source.error("socket", why));
+        }
         Ok(Self { socket, rules })
     }
 }

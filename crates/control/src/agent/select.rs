@@ -24,6 +24,15 @@ pub enum Selector {
 }
 
 impl Selector {
+    /// Whether they differ only in how a path is spelt.
+    #[doc(hidden)]
+    pub fn is_same(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Path(a), Self::Path(b)) => Path::new(a.as_str()) == Path::new(b.as_str()),
+            _ => self == other,
+        }
+    }
+
     /// Those that exist now, in order.
     #[doc(hidden)]
     pub fn find(&self, hierarchy: &Hierarchy) -> Vec<Cgroup> {
@@ -76,6 +85,11 @@ impl FromStr for Selector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if text.starts_with('.') {
+            return Err(
+                "a cgroup's path starts from the root, and not from the current folder".into()
+            );
+        }
         text.parse().map(if text.contains('/') { Self::Path } else { Self::Unit })
     }
 }

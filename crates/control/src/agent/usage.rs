@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 
 use super::cgroup::Cgroup;
 use super::protocol::Memory;
@@ -78,13 +77,20 @@ impl Cgroup {
             false => &["memory.limit_in_bytes"],
         };
         let machine = machine_bytes().unwrap_or(u64::MAX >> 2);
-        let level = |folder: &Path| {
-            let read = |name| fs::read_to_string(folder.join(name)).ok()?.trim().parse().ok();
+        let level = |cgroup: Self| {
+            let read =
+                |name| fs::read_to_string(cgroup.folder().join(name)).ok()?.trim().parse().ok();
             let limit = names.iter().filter_map(read).min().filter(|&limit| limit < machine)?;
-            Some(Level { limit, cgroup: self.hierarchy.open(folder).ok()? })
+            Some(Level { limit, cgroup })
         };
-        let folders = self.folder().ancestors();
-        folders.take_while(|it| it.starts_with(&self.hierarchy.mount)).filter_map(level).collect()
+        std::iter::once(self.clone()).chain(self.ancestors()).filter_map(level).collect()
+    }
+
+    /// How many of its processes have been killed for lack of memory.
+    pub fn oom_kills(&self) -> u64 {
+        let name = if self.hierarchy.is_v2 { "memory.events" } else { "memory.oom_control" };
+        let events = fs::read_to_string(self.folder().join(name)).unwrap_or_default();
+        field(&events, "oom_kill").unwrap_or(0)
     }
 
     /// Reads its statistics.

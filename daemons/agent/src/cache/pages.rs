@@ -19,6 +19,11 @@ impl PageSet {
         self.len
     }
 
+    pub(crate) fn clear(&mut self) {
+        self.words.clear();
+        self.len = 0;
+    }
+
     /// Says how many of the pages were new.
     pub(crate) fn insert(&mut self, first: Key, pages: u64) -> u64 {
         let before = self.len;

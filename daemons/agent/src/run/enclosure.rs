@@ -22,7 +22,6 @@ pub(super) struct Enclosure {
     cgroup: Cgroup,
     /// The caller's own, to which whatever outlives the command is moved.
     home: Cgroup,
-    is_v2: bool,
     /// Keeps a systemd scope alive, until its input is closed.
     keeper: Option<Child>,
 }
@@ -36,7 +35,7 @@ impl Enclosure {
             let keeper = start_scope(&name, limit)?;
             let cgroup = hierarchy.of_process(&Path::new("/proc").join(keeper.id().to_string()))?;
             ensure!(cgroup.folder().ends_with(name + ".scope"), "systemd has made no scope");
-            return Ok(Self { cgroup, home, is_v2, keeper: Some(keeper) });
+            return Ok(Self { cgroup, home, keeper: Some(keeper) });
         }
         let parent = parent.map_or(Ok(home.clone()), |name| hierarchy.open(name))?;
         let passed_on = fs::read_to_string(parent.folder().join("cgroup.subtree_control"));
@@ -53,7 +52,7 @@ impl Enclosure {
             }
             made => made.with_context(|| format!("cannot make {}", folder.display()))?,
         }
-        let enclosure = Self { cgroup: hierarchy.open(&folder)?, home, is_v2, keeper: None };
+        let enclosure = Self { cgroup: hierarchy.open(&folder)?, home, keeper: None };
         let file = if is_v2 { "memory.max" } else { "memory.limit_in_bytes" };
         fs::write(folder.join(file), limit.0.to_string()).context("cannot set the limit")?;
         Ok(enclosure)
@@ -84,14 +83,7 @@ impl Enclosure {
 
 impl Drop for Enclosure {
     fn drop(&mut self) {
-        // A removed cgroup lives on, unseen, for as long as it has page cache. Until that has gone
-        // the next run would read it for free, beyond its own limit.
-        let _ = match self.is_v2 {
-            true => self.cgroup.gauge().and_then(|it| it.read()).and_then(|bytes| {
-                fs::write(self.cgroup.folder().join("memory.reclaim"), bytes.to_string())
-            }),
-            false => fs::write(self.cgroup.folder().join("memory.force_empty"), "0"),
-        };
+        drop_cache(&self.cgroup);
         let deadline = Instant::now() + REMOVAL_WAIT_MAX;
         while !self.remove() {
             if Instant::now() > deadline {
@@ -106,20 +98,28 @@ impl Drop for Enclosure {
     }
 }
 
+/// A removed cgroup lives on, unseen, for as long as it has page cache. Until that has gone the next
+/// run would read it for free, beyond its own limit.
+fn drop_cache(cgroup: &Cgroup) {
+    // It fails if any of that memory cannot be reclaimed.
+    let _ = cgroup.gauge().and_then(|it| fs::write(cgroup.reclaim_file(), it.read()?.to_string()));
+}
+
 fn remove_tree(cgroup: &Cgroup) {
     cgroup.children().for_each(|child| remove_tree(&child));
     let _ = fs::remove_dir(cgroup.folder());
 }
 
-/// Removes the cgroups of runs that were killed. The kernel refuses while one is in use.
+/// Removes the cgroups of runs that were killed. Those that are still in use stay.
 fn sweep(parent: &Cgroup) {
     for child in parent.children() {
         let name = child.folder().file_name().and_then(|name| name.to_str());
         let id = name.and_then(|name| name.strip_prefix(PREFIX)?.parse::<u32>().ok());
         let is_over =
             |id: u32| id == std::process::id() || !Path::new(&format!("/proc/{id}")).exists();
-        if id.is_some_and(is_over) {
-            let _ = fs::remove_dir(child.folder());
+        if id.is_some_and(is_over) && child.processes(1).is_empty() {
+            drop_cache(&child);
+            remove_tree(&child);
         }
     }
 }

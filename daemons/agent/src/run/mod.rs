@@ -80,6 +80,15 @@ impl Args {
             |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {path:?}"));
         let mut agent = settings.is_some().then(Agent::start).transpose()?;
         let enclosure = Enclosure::make(self.memory, self.parent.as_deref())?;
+        if let Some(above) =
+            enclosure.cgroup().ancestors().find(|it| matches!(it.claim(), Ok(None)))
+        {
+            let above = above.to_string();
+            let _ = writeln!(
+                io::stderr(),
+                "downstack run: an agent manages {above:?}, and its policy covers this run too"
+            );
+        }
         if let (Some(agent), Some(settings)) = (&mut agent, &settings) {
             agent.manage(&[(enclosure.cgroup().clone(), settings)])?;
             wait_until_loaded(agent)?;

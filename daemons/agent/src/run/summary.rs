@@ -27,6 +27,7 @@ pub(super) struct Summary {
     seconds: f64,
     /// By the command and all the descendants that were waited for, as the kernel counts it.
     bytes_read: u64,
+    oom_kills: u64,
     agent_cpu_seconds: f64,
     agent_resident_bytes: u64,
     buffer_bytes: u64,
@@ -53,6 +54,7 @@ impl Meter {
             limit_bytes: cgroup.levels().iter().map(|level| level.limit).min(),
             seconds,
             bytes_read: (blocks_read()? - self.blocks_read) * BLOCK_BYTES,
+            oom_kills: cgroup.oom_kills(),
             agent_cpu_seconds: (own.user_time() + own.system_time()).num_microseconds() as f64
                 / 1e6,
             agent_resident_bytes: anonymous_bytes().unwrap_or(0),
@@ -81,6 +83,9 @@ impl fmt::Display for Summary {
             "downstack run: {policy} with {limit}: {read} read from disk in {:.2} s",
             self.seconds
         )?;
+        if self.oom_kills > 0 {
+            writeln!(f, "  processes killed for lack of memory: {}", self.oom_kills)?;
+        }
         let Some(status) = &self.status else { return Ok(()) };
         let totals = &status.totals;
         let hits = totals
@@ -98,7 +103,8 @@ impl fmt::Display for Summary {
             Size(status.map_bytes),
             Size(self.buffer_bytes),
         )?;
-        if let Some(why) = status.reason.as_ref().or(status.last_stand_down.as_ref()) {
+        let reason = status.reason.as_ref().filter(|_| status.state != State::Watching);
+        if let Some(why) = reason.or(status.last_stand_down.as_ref()) {
             let state = if status.state == State::Failed { status.state } else { State::StoodDown };
             writeln!(f, "  the policy {state}: {why}")?;
         }

@@ -125,7 +125,7 @@ impl Service {
         }
         // Setting the same again starts afresh, which reads an object again and ends a backoff.
         for settings in [None, Some(settings)] {
-            self.rules.put_first(selector.clone(), settings)?;
+            self.rules.put_first(selector.clone(), settings, &self.hierarchy)?;
             self.scan()?;
         }
         Ok(Response::Changed(cgroups.iter().map(ToString::to_string).collect()))
@@ -134,7 +134,14 @@ impl Service {
     fn unset(&mut self, selector: Selector) -> Result<Response> {
         let mut cgroups = selector.find(&self.hierarchy);
         cgroups.retain(|cgroup| self.agent.managed().any(|it| it.cgroup == *cgroup));
-        self.rules.put_first(selector, None)?;
+        if cgroups.is_empty() {
+            // A rule may be waiting for it. One that leaves it to the kernel is kept.
+            let is_waiting =
+                self.rules.unmatched(&self.hierarchy).iter().any(|it| it.is_same(&selector));
+            let name = (is_waiting && self.rules.forget(&selector)).then(|| selector.to_string());
+            return Ok(Response::Changed(name.into_iter().collect()));
+        }
+        self.rules.put_first(selector, None, &self.hierarchy)?;
         self.scan()?;
         Ok(Response::Changed(cgroups.iter().map(ToString::to_string).collect()))
     }

@@ -1,34 +1,48 @@
 //! Which cgroups get which settings.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use downstack_control::agent::{CGROUPS_MAX, Cgroup, Config, Hierarchy, Selector, Settings};
 use rustc_hash::FxHashSet;
 
-/// The configuration's rules, and as many more from the control socket.
+/// The configuration's rules, and as many more from the control socket. Beyond that, the oldest of
+/// those that names no cgroup is dropped.
 const RULES_MAX: usize = 2 * CGROUPS_MAX;
 
 /// A cgroup follows the first that names it. With no settings, it is left to the kernel.
 pub(super) struct Rules {
     list: Vec<(Selector, Option<Settings>)>,
+    configured: Vec<Selector>,
     has_warned: std::cell::Cell<bool>,
 }
 
 impl Rules {
     pub(super) fn new(config: &Config) -> Self {
         let list = config.rules.iter().map(|it| (it.cgroups.clone(), Some(it.settings.clone())));
-        Self { list: list.collect(), has_warned: false.into() }
+        let configured = config.rules.iter().map(|it| it.cgroups.clone()).collect();
+        Self { list: list.collect(), configured, has_warned: false.into() }
+    }
+
+    /// Says whether a rule gave that selector settings.
+    pub(super) fn forget(&mut self, selector: &Selector) -> bool {
+        let at = self.list.iter().position(|(known, _)| known.is_same(selector));
+        at.is_some_and(|at| self.list.remove(at).1.is_some())
     }
 
     pub(super) fn put_first(
         &mut self,
         selector: Selector,
         settings: Option<Settings>,
+        hierarchy: &Hierarchy,
     ) -> Result<()> {
-        self.list.retain(|(known, _)| *known != selector);
-        ensure!(
-            self.list.len() < RULES_MAX,
-            "the agent has {RULES_MAX} rules; SIGHUP drops those that were set"
-        );
+        self.forget(&selector);
+        if self.list.len() == RULES_MAX {
+            let is_spent = |(known, _): &(Selector, _)| {
+                !self.configured.contains(known) && known.find(hierarchy).is_empty()
+            };
+            let oldest = self.list.iter().rposition(is_spent);
+            self.list
+                .remove(oldest.with_context(|| format!("the agent has {RULES_MAX} rules in use"))?);
+        }
         self.list.insert(0, (selector, settings));
         Ok(())
     }

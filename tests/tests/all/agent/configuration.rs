@@ -45,8 +45,8 @@ fn a_mistake_is_named_with_its_line() {
         ),
         ("policy = 'lru'\nunit = 'b'", "a `path` or a `unit`, and not both"),
         (
-            "policy = 'lru'\n[[cgroup]]\npath = '/a'\npolicy = 'mru'",
-            "a.toml:5: cgroup[1].path: the path \"/a\" has been given",
+            "policy = 'lru'\n[[cgroup]]\npath = '/a/'\npolicy = 'mru'",
+            "a.toml:5: cgroup[1].path: the path \"/a/\" has been given",
         ),
         (
             "policy = 'lru'\nclass = [{ number = 16, tids = [1] }]",

@@ -43,16 +43,43 @@ fn what_fits_is_left_alone_and_reads_are_watched_only_near_the_limit() {
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
-fn mru_recovers_when_the_working_set_changes() {
+fn the_kernel_takes_over_when_a_new_working_set_fits() {
     let lab = Lab::open();
     lab.file("old", 46);
-    lab.file("new", 20);
+    lab.file("mapped", 10);
     let mut workload = lab.group("a", 32).workload();
-    let _agent = lab.agent(&rule("a", "mru", ""));
-    lab.until("a", State::Idle);
-    workload.step("scan old 4");
-    let fetched = [workload.step("scan new 5"), workload.step("scan new 3")];
-    assert!(fetched[0] < 85.0 && fetched[1] < 1.0, "{fetched:?}");
+    let _agent = lab.agent("");
+    let cases = [
+        ("mru", 20, &["scan old 1"][..]),
+        ("mru", 10, &["scan old 3"]),
+        ("lfu", 29, &["map mapped", "scan old 2", "release"]),
+    ];
+    for (policy, mib, steps) in cases {
+        lab.downstack(&format!("policy set TOP/a {policy}")).success();
+        lab.file("new", mib);
+        steps.iter().for_each(|step| _ = workload.step(step));
+        let fetched = [workload.step("scan new 8"), workload.step("scan new 3")];
+        assert!(fetched[0] < 5.0 * mib as f64 && fetched[1] < 1.0, "{policy}, {mib}: {fetched:?}");
+    }
+    workload.step("scan old 2");
+    assert_eq!(lab.status("a").state, State::Steering);
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_policy_does_not_make_room_for_a_managed_cgroup_beneath_it() {
+    let lab = Lab::open();
+    lab.file("data", 46);
+    let parent = lab.group("a", 32);
+    let mut workload = parent.child("inner").workload();
+    let _agent = lab.agent(&rule("a", "lfu", ""));
+    workload.step("scan data 1");
+    eventually("the parent's policy had the pages", || lab.status("a").tracked_bytes > 24 * MIB);
+    lab.downstack("policy set TOP/a/inner mru").success();
+    assert!(lab.until("a", State::StoodDown).reason.unwrap().contains("not its policy's"));
+    assert!(workload.step("scan data 5") < 0.65 * 230.0);
+    let run = lab.downstack("run --parent TOP/a -p kernel -m 16MiB true");
+    assert!(run.err.contains("/a\", and its policy covers this run too"), "{run:?}");
 }
 
 #[test]

@@ -74,11 +74,22 @@ fn the_command_keeps_its_streams_status_and_signals() {
     assert_eq!(cgroups_left(&lab), 0);
 
     // A run that is killed cannot clean up. The next does.
-    signalled("kernel", "echo; exec cat", Signal::KILL);
+    lab.file("data", 8);
+    signalled(
+        "kernel",
+        "mkdir $DOWNSTACK_CGROUP/own; cat data >/dev/null; echo; exec cat",
+        Signal::KILL,
+    );
     assert_eq!(cgroups_left(&lab), 1);
     eventually("it was swept", || {
         Ran::of(&mut script(&lab, "kernel", "true"), b"").code == Some(0) && cgroups_left(&lab) == 0
     });
+    assert!(lab.top.memory().cache < MIB);
+
+    let mut deaf = Command::new("env");
+    let run = script(&lab, "kernel", "exit 3");
+    deaf.arg("--ignore-signal=CHLD").arg(run.get_program()).args(run.get_args());
+    assert_eq!(Ran::of(&mut deaf, b"").code, Some(3));
 }
 
 #[test]

@@ -22,6 +22,7 @@ fn it_follows_cgroups_and_their_limits() {
     lab.file("data", 46);
     let _agent = lab.agent(&rule("*/db-?", "mru", ""));
     assert_eq!((lab.all().cgroups.len(), lab.all().unmatched.len()), (0, 1));
+    assert_eq!(lab.downstack("policy unset TOP/outer/db-1").code, Some(1));
     // The limit is an ancestor's.
     let outer = lab.group("outer", 64);
     outer.limit_by("memory.high", 32);
