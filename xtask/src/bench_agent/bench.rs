@@ -252,7 +252,7 @@ impl Figures {
         let change = 100.0 * (self.bytes / kernel.bytes - 1.0);
         [
             show(read, 0, ""),
-            if kernel.bytes >= 2.0 * MIB as f64 && self.cpu_seconds.is_finite() {
+            if kernel.bytes >= 16.0 * MIB as f64 && self.cpu_seconds.is_finite() {
                 format!("{change:+.1}%")
             } else {
                 String::new()

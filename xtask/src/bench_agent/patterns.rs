@@ -17,6 +17,7 @@ const ZIPF_LIMIT: u64 = 205;
 const READS: [u64; 2] = [1_200_000, 600_000];
 /// The other thread takes 128 KiB for each so many reads.
 const READS_PER_CHUNK: u64 = 32;
+const CACHED_SIZE: u64 = 8;
 const CACHED_READS: u64 = 3_000_000;
 const WORKLOAD: &str = "exec \"$0\"";
 const FILES_PER_FOLDER: u64 = 100;
@@ -117,11 +118,12 @@ pub(super) fn two(bench: &Bench, policies: &str) -> Result<Vec<Figures>> {
     ])
 }
 
+/// The file is small, so that a read is as fast as it can be and the probe's share as large.
 pub(super) fn cached(bench: &Bench, policy: &str) -> Result<Figures> {
-    cold_file(bench, "loop", LOOP_SIZE)?;
-    let mut running = bench.start(policy, LOOP_SIZE * 9 / 8, &[], WORKLOAD)?;
-    running.step("scan loop 1")?;
-    let answer = running.step(&format!("uniform loop {}", bench.scaled(CACHED_READS)))?;
+    cold_file(bench, "small", CACHED_SIZE)?;
+    let mut running = bench.start(policy, LOOP_LIMIT, &["--count-hits"], WORKLOAD)?;
+    running.step("scan small 1")?;
+    let answer = running.step(&format!("uniform small {}", bench.scaled(CACHED_READS)))?;
     let mut figures = running.finish_with(&answer, None)?;
     figures.ops_per_second = number(&answer["reads"]) / figures.seconds;
     Ok(figures)
