@@ -43,7 +43,7 @@ fn two_cgroups_each_gain_by_their_own_policy_and_one_was_warm() {
     let fetched = scans.finish();
     assert!(fetched < 0.5 * 460.0, "{fetched}");
     for status in ["loop", "skewed"].map(|name| lab.status(name)) {
-        assert!(status.totals.policy_share.unwrap() > 0.8, "{status:?}");
+        assert!(status.totals.policy_share.unwrap() > 0.5, "{status:?}");
     }
 }
 

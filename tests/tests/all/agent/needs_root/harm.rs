@@ -47,22 +47,29 @@ fn the_kernel_takes_over_when_a_new_working_set_fits() {
     let lab = Lab::open();
     lab.file("old", 46);
     lab.file("mapped", 10);
-    let mut workload = lab.group("a", 32).workload();
     let _agent = lab.agent("");
+    // The multi-generational LRU keeps what was mapped, and itself misses all through the last case.
     let cases = [
         ("mru", 20, &["scan old 1"][..]),
         ("mru", 10, &["scan old 3"]),
         ("lfu", 29, &["map mapped", "scan old 2", "release"]),
     ];
     for (policy, mib, steps) in cases {
-        lab.downstack(&format!("policy set TOP/a {policy}")).success();
-        lab.file("new", mib);
-        steps.iter().for_each(|step| _ = workload.step(step));
-        let fetched = [workload.step("scan new 8"), workload.step("scan new 3")];
-        assert!(fetched[0] < 5.0 * mib as f64 && fetched[1] < 1.0, "{policy}, {mib}: {fetched:?}");
+        let [kernel, ours] = [None, Some(policy)].map(|policy| {
+            lab.file("new", mib);
+            ["old", "mapped"].into_iter().for_each(|name| lab.chill(name));
+            let name = format!("{mib}-{}", policy.unwrap_or("kernel"));
+            let mut workload = lab.group(&name, 32).workload();
+            policy.map(|it| lab.downstack(&format!("policy set TOP/{name} {it}")).success());
+            steps.iter().for_each(|step| _ = workload.step(step));
+            let fetched = [workload.step("scan new 8"), workload.step("scan new 3")];
+            workload.step("scan old 2");
+            assert!(policy.is_none() || lab.status(&name).state == State::Steering);
+            fetched
+        });
+        let is_harmless = ours[0] < kernel[0] + 4.5 * mib as f64 && ours[1] < kernel[1] + 1.0;
+        assert!(is_harmless, "{policy}, {mib}: {ours:?} against {kernel:?}");
     }
-    workload.step("scan old 2");
-    assert_eq!(lab.status("a").state, State::Steering);
 }
 
 #[test]
