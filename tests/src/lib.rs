@@ -3,12 +3,14 @@
 pub mod events;
 pub mod guest;
 pub mod lab;
+mod mounted;
 mod process;
 mod proxy;
 mod served;
 
 use std::time::{Duration, Instant};
 
+pub use mounted::{EXT4, Mounted, XFS};
 pub use process::{Daemon, Ran, binary, downstack};
 pub use proxy::Proxy;
 pub use served::{Disk, EVERY_DISK, NQN, Served, connect, options};

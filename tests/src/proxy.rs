@@ -21,6 +21,9 @@ struct Shared {
     /// Bytes that the target's are changed from, and to.
     rewrite: Option<(&'static [u8], &'static [u8])>,
     sent: Mutex<Vec<u8>>,
+    /// Bytes to stop at on their way to the target, and how often to let them pass first.
+    trap: Mutex<Option<(Vec<u8>, usize)>>,
+    holding: AtomicBool,
 }
 
 impl Proxy {
@@ -32,7 +35,7 @@ impl Proxy {
     /// The same, replacing one string by another of the same length in what the target sends.
     pub fn rewriting(target: SocketAddr, rewrite: Option<(&'static [u8], &'static [u8])>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").expect("loopback has a port");
-        let (streams, silent, stopped, sent) = Default::default();
+        let (streams, silent, stopped, sent, trap, holding) = Default::default();
         let shared = Arc::new(Shared {
             streams,
             allowance: i64::MAX.into(),
@@ -40,6 +43,8 @@ impl Proxy {
             stopped,
             rewrite,
             sent,
+            trap,
+            holding,
         });
         let proxy = Self {
             address: listener.local_addr().expect("it is bound"),
@@ -80,6 +85,21 @@ impl Proxy {
         self.shared.silent.store(silent, SeqCst);
     }
 
+    /// Lets `marker` go to the target `passes` times, and then holds it back until [`Proxy::release`].
+    pub fn hold_at(&self, marker: &[u8], passes: usize) {
+        *self.shared.trap.lock().expect("no thread has panicked") = Some((marker.into(), passes));
+    }
+
+    /// Waits until it is holding something back.
+    pub fn await_hold(&self) {
+        crate::eventually("the marker was sent", || self.shared.holding.load(SeqCst));
+    }
+
+    /// Lets that go on.
+    pub fn release(&self) {
+        self.shared.holding.store(false, SeqCst);
+    }
+
     /// All that has gone to the target.
     pub fn sent(&self) -> Vec<u8> {
         self.shared.sent.lock().expect("no thread has panicked").clone()
@@ -103,6 +123,24 @@ impl Shared {
             .for_each(|it| drop(it.shutdown(Shutdown::Both)));
     }
 
+    fn hold_if_trapped(&self, bytes: &[u8]) {
+        let mut trap = self.trap.lock().expect("no thread has panicked");
+        let Some((marker, passes)) = &mut *trap else { return };
+        if !bytes.windows(marker.len()).any(|window| window == marker) {
+            return;
+        }
+        if let Some(left) = passes.checked_sub(1) {
+            *passes = left;
+            return;
+        }
+        *trap = None;
+        drop(trap);
+        self.holding.store(true, SeqCst);
+        while self.holding.load(SeqCst) && !self.stopped.load(SeqCst) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+
     fn relay(&self, mut from: TcpStream, mut to: TcpStream, inward: bool) {
         let _ = to.set_nodelay(true);
         let mut buffer = vec![0; 64 << 10];
@@ -114,6 +152,7 @@ impl Shared {
             };
             let bytes = &mut buffer[..allowed];
             if inward {
+                self.hold_if_trapped(bytes);
                 self.sent.lock().expect("no thread has panicked").extend_from_slice(bytes);
             } else if let Some((old, new)) = self.rewrite
                 && let Some(at) = bytes.windows(old.len()).position(|window| window == old)

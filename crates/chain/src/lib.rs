@@ -12,7 +12,8 @@
 mod chain;
 mod extents;
 mod fault;
-mod native;
+#[doc(hidden)]
+pub mod native;
 mod runner;
 pub mod wire;
 

@@ -5,8 +5,9 @@ use xxhash_rust::{xxh3, xxh32, xxh64};
 
 use crate::Fault;
 
+/// `kind` is a [`Checksum`].
 #[inline]
-pub(crate) fn checksum(kind: u32, bytes: &[u8], seed: u64) -> Result<u64, Fault> {
+pub fn checksum(kind: u32, bytes: &[u8], seed: u64) -> Result<u64, Fault> {
     const CRC32C: u32 = Checksum::Crc32c as u32;
     const XXH32: u32 = Checksum::Xxh32 as u32;
     const XXH64: u32 = Checksum::Xxh64 as u32;
@@ -22,18 +23,13 @@ pub(crate) fn checksum(kind: u32, bytes: &[u8], seed: u64) -> Result<u64, Fault>
 
 /// Keeps zstd's tables from one decode to the next.
 #[derive(Default)]
-pub(crate) struct Decoders {
+pub struct Decoders {
     zstd: Option<zstd::bulk::Decompressor<'static>>,
 }
 
 impl Decoders {
     /// Returns the decoded length. It may write anywhere in `out`, even when it fails.
-    pub(crate) fn decode(
-        &mut self,
-        codec: u32,
-        bytes: &[u8],
-        out: &mut [u8],
-    ) -> Result<usize, Fault> {
+    pub fn decode(&mut self, codec: u32, bytes: &[u8], out: &mut [u8]) -> Result<usize, Fault> {
         const SNAPPY: u32 = Codec::Snappy as u32;
         const LZ4: u32 = Codec::Lz4 as u32;
         const ZSTD: u32 = Codec::Zstd as u32;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use downstack_nvme::{Command, Status};
 use downstack_policy::Read;
 use downstack_policy::abi::{INPUT_BYTES, READS_MAX, SCRATCH_BYTES};
-use zerocopy::little_endian::{U16, U32};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::{Budget, Extent, FaultKind, REQUEST_FILES_MAX, Reads, Reply, Usage};
@@ -20,6 +20,8 @@ pub const CAPABILITIES_PAGE: u8 = 0xc0;
 pub const REFUSAL_PAGE: u8 = 0xc1;
 /// The size of that page.
 pub const REFUSAL_PAGE_BYTES: u32 = 512;
+/// The vendor log page that holds a namespace's [`Backing`]. It takes an NSID.
+pub const BACKING_PAGE: u8 = 0xc2;
 /// The file handle that stands for the whole namespace. Its version is ignored.
 pub const WHOLE_NAMESPACE: FileRef = FileRef { handle: U32::ZERO, version: U32::ZERO };
 /// The most data in a pushdown command.
@@ -75,6 +77,37 @@ impl Capabilities {
     /// Whether a target with these speaks this release's commands.
     pub fn is_compatible(&self) -> bool {
         self.signature == SIGNATURE && self.versions.get() & 1 << VERSION != 0
+    }
+}
+
+/// What holds a namespace's bytes, as the target's kernel names it. A client under the same kernel
+/// can tell from this whether a loop device leads to the same bytes.
+#[derive(Clone, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Backing {
+    boot_id: [u8; 16],
+    device: U64,
+    inode: U64,
+    reserved: [u8; 480],
+}
+
+impl Backing {
+    /// A file with this `st_dev` and `st_ino`, or with an `inode` of 0 a block device with this
+    /// `st_rdev`, under the kernel that has `boot_id`. Memory is all zeros.
+    pub fn new(boot_id: [u8; 16], device: u64, inode: u64) -> Self {
+        Self { boot_id, device: device.into(), inode: inode.into(), reserved: [0; _] }
+    }
+
+    /// Whether both name the same thing, and not nothing.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.boot_id != [0; 16]
+            && (self.boot_id, self.device, self.inode) == (other.boot_id, other.device, other.inode)
+    }
+
+    /// The command that reads it.
+    pub fn command(nsid: u32) -> Command {
+        let page = Command::get_log_page(BACKING_PAGE, 0, size_of::<Self>() as u32);
+        Command::new(page.opcode(), nsid, page.dwords())
     }
 }
 
@@ -280,6 +313,15 @@ mod tests {
             assert_eq!(Admin::parse(&admin.command()), Some(admin));
         }
         assert_eq!(direction(Command::new(opcode::PUSH_DOWN, 1, [0; 6])), (true, true));
+    }
+
+    #[test]
+    fn the_backing_page_has_known_bytes() {
+        let page = Backing::new([7; 16], 0x0801, 12);
+        let known = [[7; 8], [7; 8], [1, 8, 0, 0, 0, 0, 0, 0], [12, 0, 0, 0, 0, 0, 0, 0]];
+        assert_eq!(page.as_bytes(), [&known.concat()[..], &[0; 480]].concat());
+        assert!(page.is_same(&page) && !page.is_same(&Backing::new([8; 16], 0x0801, 12)));
+        assert!(!Backing::new_zeroed().is_same(&Backing::new_zeroed()));
     }
 
     #[test]

@@ -1,20 +1,52 @@
 //! The flags of every command that talks to a target.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use downstack_client::blocking::Namespace;
-use downstack_client::{Digests, Nqn, Options, Url};
+use anyhow::{Context, Result, bail};
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use downstack_client::blocking::{Filesystem, Namespace};
+use downstack_client::files::AttachOptions;
+use downstack_client::{Digests, Nqn, Options, Traffic, Url};
 use downstack_control::read_secret;
 
 const HEADING: &str = "Connection";
 
+/// A namespace, or a file on a filesystem that is mounted from one.
+#[derive(Clone)]
+pub(crate) enum Location {
+    Url(Url),
+    Path(PathBuf),
+}
+
+impl Location {
+    /// A path has a slash or is there already, so that a URL without its scheme is not taken for one.
+    pub(crate) fn parse(word: OsString) -> Result<Self, downstack_client::Error> {
+        let (text, path) = (word.to_string_lossy(), Path::new(&word));
+        let first_part = text.split('/').next().unwrap_or_default();
+        match path.exists() || (text.contains('/') && !first_part.contains(':')) {
+            true => Ok(Self::Path(path.into())),
+            false => text.parse().map(Self::Url),
+        }
+    }
+}
+
 #[derive(clap::Args)]
 pub(crate) struct Connection {
-    /// nvme+tcp://HOST[:PORT][/NQN[/NSID]]
-    url: Url,
-    /// This host's name [default: the one in /etc/nvme/hostnqn]
+    /// nvme+tcp://HOST[:PORT][/NQN[/NSID]], or for a store the path of a file, such as ./store
+    #[arg(value_name = "URL", value_parser = OsStringValueParser::new().try_map(Location::parse))]
+    pub(crate) location: Location,
+    /// For a file: where the target is [default: where the kernel is connected]
+    #[arg(long, value_name = "URL", help_heading = HEADING)]
+    target: Option<Url>,
+    #[command(flatten)]
+    access: Access,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Access {
+    /// This host's name [default: for a file the kernel's, otherwise the one in /etc/nvme/hostnqn]
     #[arg(long, value_name = "NQN", help_heading = HEADING)]
     host_nqn: Option<Nqn>,
     /// A file with this host's secret, as `nvme gen-dhchap-key` prints it
@@ -40,12 +72,53 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("it must be a number of seconds from 0.001 to 86400")
 }
 
+/// What a [`Location`] leads to.
+pub(crate) enum Opened {
+    Namespace(Namespace),
+    File(Filesystem, PathBuf),
+}
+
+impl Opened {
+    pub(crate) fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
+        match self {
+            Self::Namespace(disk) => disk.block_on(future),
+            Self::File(filesystem, _) => filesystem.block_on(future),
+        }
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic {
+        match self {
+            Self::Namespace(disk) => disk.as_async().traffic(),
+            Self::File(filesystem, _) => filesystem.as_async().traffic(),
+        }
+    }
+
+    pub(crate) fn namespace(&self) -> Result<&Namespace> {
+        match self {
+            Self::Namespace(disk) => Ok(disk),
+            Self::File(_, path) => bail!("{} is a file, and this needs a URL", path.display()),
+        }
+    }
+}
+
 impl Connection {
-    pub(crate) fn open(&self) -> Result<Namespace> {
+    pub(crate) fn open(&self) -> Result<Opened> {
         self.open_with(Options::default())
     }
 
-    pub(crate) fn open_with(&self, mut options: Options) -> Result<Namespace> {
+    pub(crate) fn open_with(&self, options: Options) -> Result<Opened> {
+        let options = self.access.attach(self.target.clone(), options)?;
+        Ok(match &self.location {
+            Location::Url(_) if self.target.is_some() => bail!("--target is only for a file"),
+            Location::Url(url) => Opened::Namespace(Namespace::connect(url, &options.connection)?),
+            Location::Path(path) => Opened::File(Filesystem::attach(path, &options)?, path.clone()),
+        })
+    }
+}
+
+impl Access {
+    /// `options`, with these flags.
+    pub(crate) fn attach(&self, url: Option<Url>, mut options: Options) -> Result<AttachOptions> {
         let secret = |path: &Option<PathBuf>| {
             path.as_ref()
                 .map(|path| read_secret(path).with_context(|| path.display().to_string()))
@@ -58,6 +131,8 @@ impl Connection {
         options.timeout = self.timeout;
         options.connect_timeout = options.connect_timeout.min(self.timeout);
         options.reconnect_time = options.reconnect_time.min(self.timeout);
-        Ok(Namespace::connect(&self.url, &options)?)
+        let mut attach = AttachOptions::default();
+        (attach.url, attach.connection) = (url, options);
+        Ok(attach)
     }
 }

@@ -9,9 +9,11 @@ mod agent;
 mod bench;
 mod connect;
 mod flags;
+mod keys;
 mod kv;
 mod output;
 mod policy;
+mod rocksdb;
 mod sim;
 
 use std::io::{ErrorKind, Write};
@@ -38,9 +40,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Load and read a key-value store on a namespace
+    /// Load and read a key-value store on a namespace or in a file
     #[command(subcommand)]
     Kv(kv::Command),
+    /// Check, read and measure a RocksDB database with pushdown
+    #[command(subcommand)]
+    Rocksdb(rocksdb::Command),
     /// Measure a target
     #[command(subcommand)]
     Bench(bench::Command),
@@ -71,6 +76,7 @@ fn main() -> ExitCode {
     let output = Output { json: cli.json };
     let result = match cli.command {
         Command::Kv(command) => command.run(output),
+        Command::Rocksdb(command) => command.run(output),
         Command::Bench(command) => command.run(output),
         Command::Sim(args) => args.run(output),
         Command::Trace(command) => command.run(output),

@@ -1,10 +1,11 @@
 //! The same client for programs that have no async runtime.
 
+use std::path::Path;
 use std::sync::Arc;
 
-use tokio::runtime::{Builder, Runtime};
-
-use crate::{Answer, Error, Function, Options, Request, Url};
+use crate::files::{self, AttachOptions, OpenFile};
+use crate::threads::Runtimes;
+use crate::{Answer, Error, Function, Options, Place, Request, Url};
 
 /// A connection to one namespace, whose calls block. Clones share it, and many threads may call
 /// it at once. It must not be called from inside an async runtime.
@@ -17,30 +18,16 @@ pub struct Namespace {
     runtimes: Arc<Runtimes>,
 }
 
-/// The one that callers drive, and the one in the background.
-#[derive(Debug)]
-struct Runtimes(Vec<Runtime>);
-
-impl Drop for Runtimes {
-    fn drop(&mut self) {
-        self.0.drain(..).for_each(Runtime::shutdown_background);
-    }
-}
-
 impl Namespace {
     /// See [`crate::Namespace::connect`].
     pub fn connect(url: &Url, options: &Options) -> Result<Self, Error> {
-        let build = |builder: &mut Builder| {
-            builder.enable_all().build().map_err(|cause| Error::Unreachable {
-                address: url.authority(),
-                cause: Arc::new(cause),
-            })
-        };
-        let io = build(&mut Builder::new_current_thread())?;
-        let admin = build(Builder::new_multi_thread().worker_threads(1).thread_name("downstack"))?;
+        let runtimes = Runtimes::new().map_err(|cause| Error::Unreachable {
+            address: url.authority(),
+            cause: Arc::new(cause),
+        })?;
         let inner =
-            io.block_on(crate::Namespace::connect_on(url, options, admin.handle().clone()))?;
-        Ok(Self { inner, runtimes: Arc::new(Runtimes(vec![io, admin])) })
+            runtimes.block_on(crate::Namespace::connect_on(url, options, runtimes.admin()))?;
+        Ok(Self { inner, runtimes: Arc::new(runtimes) })
     }
 
     /// The async namespace beneath: for its size and other facts, and for [`Namespace::block_on`].
@@ -50,7 +37,7 @@ impl Namespace {
 
     /// Runs any future that uses [`Namespace::as_async`], such as many reads at once.
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
-        self.runtimes.0[0].block_on(future)
+        self.runtimes.block_on(future)
     }
 
     /// See [`crate::Namespace::read`].
@@ -76,5 +63,61 @@ impl Namespace {
     /// See [`crate::Namespace::run`].
     pub fn run(&self, function: &Function, request: Request<'_>) -> Result<Answer, Error> {
         self.block_on(self.inner.run(function, request))
+    }
+}
+
+/// A [`files::Filesystem`] whose calls block. Clones share it, and many threads may call it at
+/// once. It must not be called from inside an async runtime.
+#[derive(Clone, Debug)]
+pub struct Filesystem {
+    inner: files::Filesystem,
+    runtimes: Arc<Runtimes>,
+}
+
+impl Filesystem {
+    /// See [`files::Filesystem::attach`].
+    pub fn attach(path: impl AsRef<Path>, options: &AttachOptions) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let runtimes = Arc::new(Runtimes::new().map_err(|cause| Error::file(path, cause))?);
+        let driver = files::Driver::Own(Arc::clone(&runtimes));
+        let inner = runtimes.block_on(files::Filesystem::attach_on(path, options, driver))?;
+        Ok(Self { inner, runtimes })
+    }
+
+    /// The async filesystem beneath: for its facts, and for [`Filesystem::block_on`].
+    pub fn as_async(&self) -> &files::Filesystem {
+        &self.inner
+    }
+
+    /// Runs any future that uses [`Filesystem::as_async`], such as many requests at once.
+    pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
+        self.runtimes.block_on(future)
+    }
+
+    /// See [`files::Filesystem::open`].
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<OpenFile, Error> {
+        self.inner.open(path)
+    }
+
+    /// See [`files::Filesystem::settle`].
+    pub fn settle(&self) {
+        self.block_on(self.inner.settle());
+    }
+
+    /// See [`files::Filesystem::run`].
+    pub fn run(
+        &self,
+        function: &Function,
+        files: &[&OpenFile],
+        request: Request<'_>,
+    ) -> Result<Answer, Error> {
+        // Outside the runtime, so that a slow read holds up no other thread's network.
+        match self.block_on(self.inner.run_remotely(function, files, request)) {
+            Err(Error::Obstructed(why)) if request.place == Place::Anywhere => {
+                let answer = files::run_locally(function, files, request)?;
+                Ok(Answer { fallback: Some(why), ..answer })
+            }
+            result => result,
+        }
     }
 }

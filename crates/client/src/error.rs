@@ -1,10 +1,13 @@
 //! What can go wrong.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{io, time::Duration};
 
 use downstack_chain::{Fault, FaultKind};
 use downstack_nvme::{ProtocolError, Status};
+
+use crate::files::Obstacle;
 
 /// Why a call failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -68,6 +71,17 @@ pub enum Error {
     /// The function gave up, with this code.
     #[error("the function failed with code {0}")]
     Failed(u32),
+    /// A file cannot be opened or read.
+    #[error("{}: {cause}", path.display())]
+    File {
+        /// As it was given.
+        path: PathBuf,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+    /// A request on files had to go to the target, and could not.
+    #[error("pushdown is not possible: {0}")]
+    Obstructed(Obstacle),
     /// The chain went on past one of the request's limits.
     #[error("the chain did not end within {limit} {what}")]
     TooLong {
@@ -97,6 +111,10 @@ impl Error {
             }
             _ => matches!(self, Self::Timeout(_) | Self::Protocol(_)),
         }
+    }
+
+    pub(crate) fn file(path: &Path, cause: impl Into<io::Error>) -> Self {
+        Self::File { path: path.into(), cause: Arc::new(cause.into()) }
     }
 
     pub(crate) fn closed(why: &str) -> Self {

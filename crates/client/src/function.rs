@@ -68,14 +68,29 @@ impl Function {
             return Ok(native);
         }
         let compile = || async {
-            let (object, deadline) = (Arc::clone(&self.object), Instant::now() + COMPILE_TIME_MAX);
-            let compiled = tokio::task::spawn_blocking(move || {
-                Code::link(&object, ENTRY_SYMBOL)?.compile(deadline)
-            })
-            .await;
-            compiled.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
+            let function = self.clone();
+            let compiled = tokio::task::spawn_blocking(move || function.compile()).await;
+            compiled.map_err(|error| Error::Refused(error.to_string()))?
         };
-        Ok(Box::pin(self.sandboxed.get_or_try_init(compile)).await.map_err(Error::Refused)?)
+        Ok(Box::pin(self.sandboxed.get_or_try_init(compile)).await?)
+    }
+
+    /// The same, compiling on this thread if need be.
+    pub(crate) fn engine_blocking(&self) -> Result<&(dyn Engine + Sync), Error> {
+        loop {
+            match (&self.native, self.sandboxed.get()) {
+                (Some(native), _) => return Ok(native),
+                (_, Some(program)) => return Ok(program),
+                // This fails only if another thread is doing the same.
+                (None, None) => drop(self.sandboxed.set(self.compile()?)),
+            }
+        }
+    }
+
+    fn compile(&self) -> Result<Program, Error> {
+        Code::link(&self.object, ENTRY_SYMBOL)
+            .and_then(|code| code.compile(Instant::now() + COMPILE_TIME_MAX))
+            .map_err(|error| Error::Refused(error.to_string()))
     }
 }
 

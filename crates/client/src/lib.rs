@@ -17,15 +17,15 @@
 //! # Ok(()) }
 //! ```
 //!
-//! [`Namespace`] needs a tokio runtime. [`blocking::Namespace`] needs none.
-
-#![forbid(unsafe_code)]
+//! [`Namespace`] needs a tokio runtime. [`blocking::Namespace`] needs none. For files on a
+//! filesystem that is mounted from a namespace, see [`files`].
 
 pub mod blocking;
 mod connection;
 mod contents;
 mod discovery;
 mod error;
+pub mod files;
 mod function;
 mod handshake;
 mod namespace;
@@ -33,6 +33,8 @@ mod options;
 mod pushdown;
 mod registrations;
 mod session;
+#[doc(hidden)]
+pub mod threads;
 mod url;
 
 pub use contents::{Contents, DISPOSABLE_MARK};

@@ -371,7 +371,7 @@ impl Namespace {
     }
 
     #[inline]
-    fn current(&self) -> Arc<Session> {
+    pub(crate) fn current(&self) -> Arc<Session> {
         Arc::clone(&self.0.session.read())
     }
 
@@ -426,7 +426,7 @@ impl fmt::Debug for Namespace {
 }
 
 /// One lost queue ends the whole session.
-fn note_failure(session: &Session, error: &Error) {
+pub(crate) fn note_failure(session: &Session, error: &Error) {
     if matches!(error, Error::Disconnected(_) | Error::Timeout(_) | Error::Protocol(_)) {
         session.fail(error);
     }

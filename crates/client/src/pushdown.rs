@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use downstack_chain::wire::{self, FileRef};
-use downstack_chain::{Budget, Chain, Piece, REQUEST_FILES_MAX, Reads, Reply, Runner};
+use downstack_chain::{Budget, Chain, Engine, Piece, REQUEST_FILES_MAX, Reads, Reply, Runner};
 use downstack_nvme::Status;
 use downstack_nvme::host::Returns;
 use downstack_policy::Read;
@@ -14,6 +14,7 @@ use futures_util::future::try_join_all;
 
 use crate::connection::succeeded;
 use crate::error::{fault, printable};
+use crate::files::Obstacle;
 use crate::session::Session;
 use crate::{Error, File, Function, Namespace};
 
@@ -37,10 +38,10 @@ pub enum Place {
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Request<'a> {
-    query: &'a [u8],
-    first_reads: &'a [Read],
-    files: &'a [File],
-    place: Place,
+    pub(crate) query: &'a [u8],
+    pub(crate) first_reads: &'a [Read],
+    pub(crate) files: &'a [File],
+    pub(crate) place: Place,
     budget: Budget,
     reads_max: u64,
     output_bytes_max: usize,
@@ -90,6 +91,12 @@ impl<'a> Request<'a> {
     pub fn output_bytes_max(self, output_bytes_max: usize) -> Self {
         Self { output_bytes_max, ..self }
     }
+
+    /// The same place and limits, with nothing borrowed.
+    pub(crate) fn settings(self) -> Request<'static> {
+        let Self { place, budget, reads_max, output_bytes_max, .. } = self;
+        Request { place, budget, reads_max, output_bytes_max, ..Request::new(&[]) }
+    }
 }
 
 /// What a function that finished has returned.
@@ -102,18 +109,64 @@ pub struct Answer {
     pub output: Vec<u8>,
     /// How many reads it made.
     pub reads: u64,
+    /// For a request on [files](crate::files): why it was answered by ordinary reads, if it was.
+    pub fallback: Option<Obstacle>,
 }
 
 /// A chain between two of its commands.
-struct Progress<'a> {
+pub(crate) struct Progress<'a> {
     request: Request<'a>,
     reads: Reads,
     /// `None` while it is still the query.
     scratch: Option<Vec<u8>>,
-    answer: Answer,
+    pub(crate) answer: Answer,
 }
 
-impl Progress<'_> {
+impl<'a> Progress<'a> {
+    /// Checks a request that has this many files.
+    #[inline]
+    pub(crate) fn new(request: Request<'a>, files: usize) -> Result<Self, Error> {
+        if request.query.len() > SCRATCH_BYTES || files > REQUEST_FILES_MAX {
+            return Err(Error::Invalid(format!(
+                "a request may have {SCRATCH_BYTES} bytes of query and {REQUEST_FILES_MAX} files"
+            )));
+        }
+        let reads = Reads::new(request.first_reads).map_err(fault)?;
+        Ok(Self { request, reads, scratch: None, answer: Answer::default() })
+    }
+
+    /// Makes `chain` go on from here.
+    #[inline]
+    pub(crate) fn start(&self, chain: &mut Chain) -> Result<(), Error> {
+        chain.start(self.reads, self.scratch(), self.budget()).map_err(fault)
+    }
+
+    /// Runs a step of `chain` here, on the input that `fill` gives. Says whether it has ended.
+    #[inline]
+    pub(crate) fn step(
+        &mut self,
+        chain: &mut Chain,
+        engine: &(dyn Engine + Sync),
+        fill: impl FnOnce(&[Piece], &mut [u8]),
+    ) -> Result<bool, Error> {
+        let stepped = with_runner(|runner| {
+            let reply = chain.step(runner, engine, Duration::ZERO, fill);
+            reply.map(|reply| self.take(reply, chain.usage().reads)).transpose()
+        })?;
+        if stepped == Some(false) {
+            self.start(chain)?;
+        }
+        Ok(stepped == Some(true))
+    }
+
+    /// Takes in the data of the target's reply. Says whether the chain has ended.
+    #[inline]
+    pub(crate) fn take_reply(&mut self, data: &[u8]) -> Result<bool, Error> {
+        let (reply, usage) = Reply::parse(data)
+            .ok_or_else(|| Error::Protocol("a chain's reply is malformed".into()))?;
+        self.take(reply, usage.reads)
+    }
+
     fn scratch(&self) -> &[u8] {
         self.scratch.as_deref().unwrap_or(self.request.query)
     }
@@ -176,13 +229,7 @@ impl Namespace {
 
     /// Runs `function` until it is done.
     pub async fn run(&self, function: &Function, request: Request<'_>) -> Result<Answer, Error> {
-        if request.query.len() > SCRATCH_BYTES || request.files.len() > REQUEST_FILES_MAX {
-            return Err(Error::Invalid(format!(
-                "a request may have {SCRATCH_BYTES} bytes of query and {REQUEST_FILES_MAX} files"
-            )));
-        }
-        let reads = Reads::new(request.first_reads).map_err(fault)?;
-        let mut progress = Progress { request, reads, scratch: None, answer: Answer::default() };
+        let mut progress = Progress::new(request, request.files.len())?;
         match request.place {
             Place::Client => self.run_here(function, &mut progress).await?,
             place => match self.run_there(function, &mut progress).await {
@@ -205,18 +252,18 @@ impl Namespace {
         loop {
             let so_far = &*progress;
             let data = self.repeatable(|session| async move {
-                match push_down(&session, function, so_far).await {
-                    Err(Error::Status { status, .. }) if status.is(Status::INVALID_OPCODE) => {
-                        session.registrations.withdraw();
-                        Err(Error::PushdownUnsupported)
-                    }
-                    result => result,
+                let Session { admin, registrations, disk, .. } = &*session;
+                let withdrawn = |error| note_withdrawal(&session, error);
+                let mut listed: Vec<FileRef> = Vec::new();
+                for file in so_far.request.files.iter().filter(|_| registrations.are_offered()) {
+                    let name = Box::pin(registrations.file(admin, disk.nsid, file)).await;
+                    listed.push(name.map_err(withdrawn)?);
                 }
+                let files = if listed.is_empty() { &[wire::WHOLE_NAMESPACE][..] } else { &listed };
+                push_down(&session, function, files, so_far).await.map_err(withdrawn)
             });
             let data = data.await?;
-            let (reply, usage) = Reply::parse(&data)
-                .ok_or_else(|| Error::Protocol("a chain's reply is malformed".into()))?;
-            if progress.take(reply, usage.reads)? {
+            if progress.take_reply(&data)? {
                 return Ok(());
             }
         }
@@ -234,7 +281,7 @@ impl Namespace {
         let whole = [self.whole()];
         let files = if listed.is_empty() { &whole[..] } else { &listed };
         let (mut chain, block_bytes) = (Chain::default(), self.block_size());
-        chain.start(progress.reads, progress.scratch(), progress.budget()).map_err(fault)?;
+        progress.start(&mut chain)?;
         loop {
             let read = |piece: &Piece| {
                 let (offset, len) = piece.blocks(block_bytes);
@@ -251,21 +298,12 @@ impl Namespace {
                     &many
                 }
             };
-            let stepped = with_runner(|runner| {
-                let reply = chain.step(runner, engine, Duration::ZERO, |pieces, input| {
-                    pieces
-                        .iter()
-                        .zip(blocks)
-                        .for_each(|(piece, blocks)| piece.copy(block_bytes, blocks, input));
-                });
-                reply.map(|reply| progress.take(reply, chain.usage().reads)).transpose()
-            });
-            match stepped? {
-                Some(true) => return Ok(()),
-                Some(false) => chain
-                    .start(progress.reads, progress.scratch(), progress.budget())
-                    .map_err(fault)?,
-                None => {}
+            let fill = |pieces: &[Piece], input: &mut [u8]| {
+                let pieces = pieces.iter().zip(blocks);
+                pieces.for_each(|(piece, blocks)| piece.copy(block_bytes, blocks, input));
+            };
+            if progress.step(&mut chain, engine, fill)? {
+                return Ok(());
             }
         }
     }
@@ -273,23 +311,18 @@ impl Namespace {
 
 /// Sends one command of a chain, and returns its reply's data.
 #[inline]
-async fn push_down(
+pub(crate) async fn push_down(
     session: &Session,
     function: &Function,
+    files: &[FileRef],
     progress: &Progress<'_>,
 ) -> Result<Vec<u8>, Error> {
     let Session { admin, registrations, disk, .. } = session;
     if !registrations.are_offered() {
         return Err(Error::PushdownUnsupported);
     }
-    let function = registrations.function(admin, function).await?;
-    let mut listed: Vec<FileRef> = Vec::new();
-    for file in progress.request.files {
-        listed.push(Box::pin(registrations.file(admin, disk.nsid, file)).await?);
-    }
-    let files = if listed.is_empty() { &[wire::WHOLE_NAMESPACE][..] } else { &listed };
     let request = wire::Request {
-        function,
+        function: registrations.function(admin, function).await?,
         files,
         reads: progress.reads,
         scratch: progress.scratch(),
@@ -301,6 +334,18 @@ async fn push_down(
         .call(command, &parts.concat(), Returns::AtMost(wire::REPLY_BYTES_MAX as u32))
         .await?;
     succeeded("Push Down", completed).map(|completed| completed.data)
+}
+
+/// Turns the status with which a target takes pushdown away from this host into its error.
+#[inline]
+pub(crate) fn note_withdrawal(session: &Session, error: Error) -> Error {
+    match error {
+        Error::Status { status, .. } if status.is(Status::INVALID_OPCODE) => {
+            session.registrations.withdraw();
+            Error::PushdownUnsupported
+        }
+        error => error,
+    }
 }
 
 /// Nothing in the frame outlives a step, so each thread needs only one.

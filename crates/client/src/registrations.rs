@@ -133,28 +133,50 @@ impl Registrations {
         if let Some(name) = find() {
             return Ok(name);
         }
-        let (unused, name): (Vec<_>, _) = {
-            let mut files = self.files.lock();
-            files.last_handle = files
-                .last_handle
-                .checked_add(1)
-                .ok_or(Error::Refused("no file handle is left".into()))?;
-            let name = FileRef { handle: files.last_handle.into(), version: 1.into() };
-            (files.known.extract_if(|_, (_, map)| map.strong_count() == 0).collect(), name)
-        };
+        let name = FileRef { handle: self.new_handle()?.into(), version: 1.into() };
+        let unused: Vec<_> =
+            self.files.lock().known.extract_if(|_, (_, map)| map.strong_count() == 0).collect();
         for (_, (FileRef { handle, .. }, _)) in unused {
             ask(admin, Admin::ReleaseFile { handle: handle.get() }, &[]).await?;
         }
-        let map = file.map();
-        ask(
-            admin,
-            Admin::RegisterFile { nsid, file: name, size: map.size() },
-            map.extents().as_bytes(),
-        )
-        .await?;
-        self.files.lock().known.insert(key, (name, Arc::downgrade(map)));
+        register(admin, nsid, name, file.map()).await?;
+        self.files.lock().known.insert(key, (name, Arc::downgrade(file.map())));
         Ok(name)
     }
+
+    /// A file handle that this controller has not seen.
+    pub(crate) fn new_handle(&self) -> Result<u32, Error> {
+        let last = &mut self.files.lock().last_handle;
+        *last = last.checked_add(1).ok_or(Error::Refused("no file handle is left".into()))?;
+        Ok(*last)
+    }
+
+    /// Registers a version of a file whose handle the caller looks after.
+    pub(crate) async fn put_file(
+        &self,
+        admin: &Connection,
+        nsid: u32,
+        name: FileRef,
+        file: &File,
+    ) -> Result<(), Error> {
+        let _turn = self.turn.lock().await;
+        register(admin, nsid, name, file.map()).await
+    }
+
+    /// Undoes [`Registrations::put_file`].
+    pub(crate) async fn release_file(&self, admin: &Connection, handle: u32) -> Result<(), Error> {
+        ask(admin, Admin::ReleaseFile { handle }, &[]).await.map(drop)
+    }
+}
+
+async fn register(
+    admin: &Connection,
+    nsid: u32,
+    name: FileRef,
+    map: &FileMap,
+) -> Result<(), Error> {
+    let command = Admin::RegisterFile { nsid, file: name, size: map.size() };
+    ask(admin, command, map.extents().as_bytes()).await.map(drop)
 }
 
 async fn ask(admin: &Connection, command: Admin, data: &[u8]) -> Result<u32, Error> {

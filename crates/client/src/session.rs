@@ -40,7 +40,7 @@ pub(crate) struct Disk {
     pub(crate) bytes: u64,
     pub(crate) read_only: bool,
     pub(crate) uuid: Option<[u8; 16]>,
-    nguid_and_eui: ([u8; 16], [u8; 8]),
+    pub(crate) nguid_and_eui: ([u8; 16], [u8; 8]),
 }
 
 impl Disk {

@@ -9,5 +9,5 @@ mod spec;
 pub mod target;
 
 pub use size::{Size, SizeError};
-pub use source::{ConfigError, read_secret, read_text};
+pub use source::{ConfigError, boot_id, read_secret, read_text};
 pub use spec::{Spec, SpecError};

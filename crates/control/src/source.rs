@@ -72,6 +72,13 @@ pub fn read_secret(path: &Path) -> std::io::Result<Secret> {
     read_text(path)?.parse().map_err(std::io::Error::other)
 }
 
+/// The random number that names this run of the kernel.
+#[doc(hidden)]
+pub fn boot_id() -> Option<[u8; 16]> {
+    let text = read_text("/proc/sys/kernel/random/boot_id".as_ref()).ok()?;
+    text.trim().parse().ok().map(uuid::Uuid::into_bytes)
+}
+
 impl Source {
     pub(crate) fn read(path: &Path) -> Result<Self, ConfigError> {
         let text = read_text(path)

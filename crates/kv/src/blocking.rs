@@ -1,8 +1,11 @@
 //! The store for programs that have no async runtime. To load one, give [`crate::Table::load`] to
 //! [`Namespace::block_on`].
 
+use std::path::Path;
+
 use downstack_client::Place;
-use downstack_client::blocking::Namespace;
+use downstack_client::blocking::{Filesystem, Namespace};
+use downstack_client::files::Obstacle;
 
 use crate::{Error, Info};
 
@@ -10,18 +13,50 @@ use crate::{Error, Info};
 #[derive(Clone, Debug)]
 pub struct Store {
     inner: crate::Store,
-    disk: Namespace,
+    driver: Driver,
+}
+
+#[derive(Clone, Debug)]
+enum Driver {
+    Namespace(Namespace),
+    Filesystem(Filesystem),
 }
 
 impl Store {
     /// See [`crate::Store::open`].
     pub fn open(disk: Namespace) -> Result<Self, Error> {
-        Ok(Self { inner: disk.block_on(crate::Store::open(disk.as_async().clone()))?, disk })
+        let inner = disk.block_on(crate::Store::open(disk.as_async().clone()))?;
+        Ok(Self { inner, driver: Driver::Namespace(disk) })
+    }
+
+    /// See [`crate::Store::open_file`].
+    pub fn open_file(filesystem: Filesystem, path: impl AsRef<Path>) -> Result<Self, Error> {
+        let inner =
+            filesystem.block_on(crate::Store::open_file(filesystem.as_async().clone(), path))?;
+        Ok(Self { inner, driver: Driver::Filesystem(filesystem) })
+    }
+
+    /// The async store beneath, for [`Store::block_on`].
+    pub fn as_async(&self) -> &crate::Store {
+        &self.inner
+    }
+
+    /// Runs any future that uses [`Store::as_async`], such as many gets at once.
+    pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
+        match &self.driver {
+            Driver::Namespace(disk) => disk.block_on(future),
+            Driver::Filesystem(filesystem) => filesystem.block_on(future),
+        }
+    }
+
+    /// See [`crate::Store::obstacle`].
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        self.inner.obstacle()
     }
 
     /// See [`crate::Store::with_place`].
     pub fn with_place(&self, place: Place) -> Self {
-        Self { inner: self.inner.with_place(place), disk: self.disk.clone() }
+        Self { inner: self.inner.with_place(place), driver: self.driver.clone() }
     }
 
     /// See [`crate::Store::info`].
@@ -31,6 +66,6 @@ impl Store {
 
     /// See [`crate::Store::get`].
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, Error> {
-        self.disk.block_on(self.inner.get(key))
+        self.block_on(self.inner.get(key))
     }
 }

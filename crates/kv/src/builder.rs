@@ -117,7 +117,7 @@ pub struct Table {
 impl Table {
     /// What the store will be like.
     pub fn info(&self) -> Info {
-        Superblock::new(0, 0, 0, &self.layout).info()
+        Superblock::new(0, 0, &self.layout).info()
     }
 
     /// Shows `visit` each key and value, in key order. This blocks on the temporary file.

@@ -24,7 +24,7 @@ pub enum Error {
     ValueTooLong { row: u64, len: usize },
     #[error("line {second}: the key {} is also on line {first}", quoted(key))]
     Duplicate { key: Vec<u8>, first: u64, second: u64 },
-    #[error("the namespace holds no key-value store")]
+    #[error("the namespace or file holds no key-value store")]
     NoStore,
     #[error("the store has format version {0}, which needs a newer Downstack")]
     Version(u32),
@@ -32,6 +32,8 @@ pub enum Error {
     Damaged(&'static str),
     #[error("the namespace holds {0}, which loading would destroy")]
     Occupied(Contents),
+    #[error("{} is not a key-value store, and loading would destroy it", .0.display())]
+    OtherFile(PathBuf),
     #[error("the namespace is read-only for this host")]
     ReadOnly,
     #[error("a store needs blocks of at most 4096 bytes, and the namespace's have {0}")]

@@ -1,4 +1,5 @@
-//! An immutable B+tree on an NVMe namespace. A lookup costs one round trip, whatever the height.
+//! An immutable B+tree on an NVMe namespace, or in a file on one. A lookup costs one round trip,
+//! whatever the height.
 //!
 //! ```no_run
 //! use downstack_client::{Namespace, Options};
@@ -26,6 +27,8 @@ mod builder;
 mod error;
 pub mod input;
 mod load;
+mod medium;
+mod save;
 mod sort;
 mod store;
 mod superblock;
@@ -34,6 +37,7 @@ mod tree;
 pub use builder::{BuildOptions, Builder, Duplicates, Table};
 pub use error::Error;
 pub use load::{Overwrite, check_destination};
+pub use save::check_file;
 pub use store::{Lookup, Store};
 pub use superblock::Info;
 

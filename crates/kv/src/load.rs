@@ -123,13 +123,7 @@ impl Table {
         }
 
         let before = Superblocks::read(disk).await?;
-        let generation = uuid::Uuid::new_v4().as_u64_pair();
-        let new = Superblock::new(
-            newest.sequence.get() + 1,
-            generation.0 ^ generation.1,
-            start,
-            &self.layout,
-        );
+        let new = Superblock::new(newest.sequence.get() + 1, start, &self.layout);
         self.write_tree(disk, &new, progress).await?;
         disk.flush().await?;
         if Superblocks::read(disk).await? != before {
@@ -141,6 +135,22 @@ impl Table {
         Ok(new.info())
     }
 
+    /// Gives `write` each part of the tree that `new` describes, with its offset.
+    pub(crate) fn pack(
+        &self,
+        new: &Superblock,
+        mut write: impl FnMut((u64, Vec<u8>)) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let output = Output::new(&self.layout, new.extent().start, new.generation.get());
+        let mut packer = Packer::new(self.layout.node_bytes, Some(output));
+        self.try_for_each(|key, value| {
+            packer.add(key, value);
+            packer.take_writes().try_for_each(&mut write)
+        })?;
+        assert_eq!(packer.finish(), self.layout, "the same rows were packed differently");
+        packer.take_writes().try_for_each(write)
+    }
+
     /// One thread packs nodes while this task writes them.
     async fn write_tree(
         &self,
@@ -149,23 +159,10 @@ impl Table {
         mut progress: impl FnMut(u64),
     ) -> Result<(), Error> {
         let (sender, mut writes) = mpsc::channel(WRITES_IN_FLIGHT);
-        let (table, output) =
-            (self.clone(), Output::new(&self.layout, new.extent().start, new.generation.get()));
+        let (table, new) = (self.clone(), *new);
+        // A send fails only when the writer has, and then nobody looks at the error.
         let packing = tokio::task::spawn_blocking(move || {
-            let mut packer = Packer::new(table.layout.node_bytes, Some(output));
-            // This fails only when the writer has, and then nobody looks at the error.
-            let send = |packer: &mut Packer| {
-                packer
-                    .take_writes()
-                    .try_for_each(|it| sender.blocking_send(it))
-                    .map_err(|_| Error::Unsettled)
-            };
-            table.try_for_each(|key, value| {
-                packer.add(key, value);
-                send(&mut packer)
-            })?;
-            assert_eq!(packer.finish(), table.layout, "the same rows were packed differently");
-            send(&mut packer)
+            table.pack(&new, |write| sender.blocking_send(write).map_err(|_| Error::Unsettled))
         });
         let writes = stream::poll_fn(|cx| writes.poll_recv(cx).map(|write| write.map(Ok)));
         let written = writes.map_ok(|(offset, bytes)| async move {

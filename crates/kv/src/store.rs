@@ -1,7 +1,9 @@
 //! Reads a store.
 
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
+use downstack_client::files::{Filesystem, Obstacle};
 use downstack_client::{
     self as client, Answer, FaultKind, Function, Namespace, Place, Read, Request,
 };
@@ -9,6 +11,7 @@ use downstack_pushdown::btree::{self, Query, SLOT_BYTES};
 use parking_lot::RwLock;
 use zerocopy::FromZeros;
 
+use crate::medium::Medium;
 use crate::superblock::{Superblock, Superblocks};
 use crate::{Error, Info, VALUE_BYTES_MAX};
 
@@ -37,16 +40,60 @@ pub struct Lookup {
 /// after a load has returned sees the new.
 #[derive(Clone, Debug)]
 pub struct Store {
-    disk: Namespace,
-    superblock: Arc<RwLock<Superblock>>,
+    current: Arc<RwLock<Arc<Current>>>,
     place: Place,
+}
+
+/// The store as it was last seen.
+#[derive(Debug)]
+struct Current {
+    medium: Medium,
+    superblock: Superblock,
+}
+
+impl Current {
+    async fn on(medium: Medium) -> Result<Arc<Self>, Error> {
+        let superblock = Superblocks::on(&medium).await?.current().ok_or(Error::NoStore)?;
+        Ok(Arc::new(Self { medium, superblock }))
+    }
 }
 
 impl Store {
     /// Opens the store on `disk`.
     pub async fn open(disk: Namespace) -> Result<Self, Error> {
-        let superblock = Superblocks::read(&disk).await?.current().ok_or(Error::NoStore)?;
-        Ok(Self { disk, superblock: Arc::new(RwLock::new(superblock)), place: Place::Anywhere })
+        Self::on(Medium::Namespace(disk)).await
+    }
+
+    /// Opens the store in the file at `path`, which is on `filesystem`. Lookups that cannot be
+    /// pushed down are answered by ordinary reads.
+    pub async fn open_file(filesystem: Filesystem, path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().into());
+        let store = Self::on(Medium::file(filesystem.clone(), &path)?).await?;
+        filesystem.settle().await;
+        Ok(store)
+    }
+
+    async fn on(medium: Medium) -> Result<Self, Error> {
+        Ok(Self { current: Arc::new(Current::on(medium).await?.into()), place: Place::Anywhere })
+    }
+
+    /// Why a lookup would now not be pushed down, if it would not.
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        match &self.current.read().medium {
+            Medium::Namespace(disk) if disk.offers_pushdown() => None,
+            Medium::Namespace(_) => Some(client::Error::PushdownUnsupported.into()),
+            Medium::File { file, .. } => file.obstacle(),
+        }
+    }
+
+    /// The store to read now.
+    #[inline]
+    async fn current(&self) -> Result<Arc<Current>, Error> {
+        let seen = Arc::clone(&self.current.read());
+        let Some(medium) = seen.medium.successor()? else { return Ok(seen) };
+        let now = Box::pin(Current::on(medium)).await?;
+        *self.current.write() = Arc::clone(&now);
+        Ok(now)
     }
 
     /// The same store, with lookups that run at `place`.
@@ -56,7 +103,7 @@ impl Store {
 
     /// Facts about the store as it was last seen.
     pub fn info(&self) -> Info {
-        self.superblock.read().info()
+        self.current.read().superblock.info()
     }
 
     /// The value of `key`. Damage on the way to it is an error, never `None`.
@@ -67,7 +114,8 @@ impl Store {
     /// Like [`Store::get`], and also says what it took.
     pub async fn look_up(&self, key: &[u8]) -> Result<Lookup, Error> {
         for _ in 0..REPLACEMENTS_MAX {
-            let store = *self.superblock.read();
+            let current = self.current().await?;
+            let store = &current.superblock;
             let level = store.height.get() as u16 - 1;
             let Some(query) =
                 Query::new_zeroed().fill(store.generation.get(), level, key).map(<[u8]>::to_vec)
@@ -75,11 +123,8 @@ impl Store {
                 return Ok(Lookup { value: None, reads: 0 });
             };
             let root = [Read { file: 0, offset: store.root.get(), len: store.node_bytes.get() }];
-            let request = Request::new(&query)
-                .first_reads(&root)
-                .place(self.place)
-                .output_bytes_max(VALUE_BYTES_MAX);
-            let damage = match self.disk.run(&LOOKUP, request).await {
+            let request = Request::new(&query).first_reads(&root).output_bytes_max(VALUE_BYTES_MAX);
+            let damage = match current.medium.run(&LOOKUP, request, self.place).await {
                 Ok(Answer { code, output, reads, .. }) => {
                     return Ok(Lookup { value: (code == btree::FOUND).then_some(output), reads });
                 }
@@ -90,44 +135,43 @@ impl Store {
                     "a node does not match its checksum, or is out of place"
                 }
                 Err(client::Error::Fault { kind: FaultKind::OutsideFiles, .. }) => {
-                    "a node points outside the namespace"
+                    "a node points outside the namespace or file"
                 }
                 Err(error) => return Err(error.into()),
             };
-            Box::pin(self.follow_load(&store, damage)).await?;
+            Box::pin(self.follow_load(&current, damage)).await?;
         }
         Err(Error::Unsettled)
     }
 
     /// After a bad read of `seen`: moves on to the store that has replaced it, or reports damage.
-    async fn follow_load(&self, seen: &Superblock, damage: &'static str) -> Result<(), Error> {
-        let now = Superblocks::read(&self.disk).await?.current().ok_or(Error::NoStore)?;
-        if now.generation == seen.generation {
+    async fn follow_load(&self, seen: &Current, damage: &'static str) -> Result<(), Error> {
+        let now = Current::on(seen.medium.clone()).await?;
+        if now.superblock.generation == seen.superblock.generation {
             return Err(Error::Damaged(damage));
         }
-        *self.superblock.write() = now;
+        *self.current.write() = now;
         Ok(())
     }
 
     /// About `count` keys, spread evenly over the store; all of them if it has no more. It reads
     /// at most 256 MiB.
     pub async fn sample_keys(&self, count: usize) -> Result<Vec<Vec<u8>>, Error> {
-        let store = *self.superblock.read();
+        let Current { medium, superblock: store } = &*self.current().await?;
         let node_bytes = u64::from(store.node_bytes.get());
         let leaf_bytes = store.leaves.get() * node_bytes;
         let run_stride = leaf_bytes.div_ceil(SAMPLE_BYTES_MAX);
         let key_stride = (store.info().keys / run_stride).div_ceil(count.max(1) as u64).max(1);
         let (mut sample, mut seen) = (Vec::new(), 0u64);
         for start in (0..leaf_bytes).step_by((run_stride * SAMPLE_RUN_BYTES) as usize) {
-            let run = self
-                .disk
+            let run = medium
                 .read(
                     store.first_leaf.get() + start,
                     SAMPLE_RUN_BYTES.min(leaf_bytes - start) as usize,
                 )
                 .await?;
             for leaf in run.chunks(node_bytes as usize) {
-                let keys = keys_of(leaf, &store).ok_or(Error::Damaged(
+                let keys = keys_of(leaf, store).ok_or(Error::Damaged(
                     "a leaf does not match its checksum, or the store has been replaced",
                 ))?;
                 for key in keys {

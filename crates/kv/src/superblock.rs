@@ -9,6 +9,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::Error;
+use crate::medium::Medium;
 use crate::tree::{HEIGHT_MAX, Layout, is_node_size};
 
 /// Each superblock, each level and the values start on a multiple of this.
@@ -16,7 +17,7 @@ pub(crate) const ALIGN_BYTES: u64 = 4096;
 /// Where the superblocks end.
 pub(crate) const DATA_START: u64 = 2 * ALIGN_BYTES;
 
-const MAGIC: [u8; 16] = *b"DOWNSTACK-KV\0\0\0\0";
+pub(crate) const MAGIC: [u8; 16] = *b"DOWNSTACK-KV\0\0\0\0";
 const VERSION: u32 = 1;
 /// In every version the checksum follows the magic and covers the rest of the first sector.
 const CHECKED: Range<usize> = 20..512;
@@ -65,10 +66,11 @@ impl Superblock {
         Self { magic: MAGIC, version: VERSION.into(), ..Self::new_zeroed() }
     }
 
-    pub(crate) fn new(sequence: u64, generation: u64, start: u64, layout: &Layout) -> Self {
+    pub(crate) fn new(sequence: u64, start: u64, layout: &Layout) -> Self {
+        let random = uuid::Uuid::new_v4().as_u64_pair();
         Self {
             sequence: sequence.into(),
-            generation: generation.into(),
+            generation: (random.0 ^ random.1).into(),
             node_bytes: layout.node_bytes.into(),
             height: (layout.nodes.len() as u32).into(),
             start: start.into(),
@@ -145,7 +147,11 @@ impl Superblocks {
     /// One that is invalid beside a valid store is taken for a write that was cut short. Had that
     /// write finished, the valid one's root would be gone, so no stale answer can come of this.
     pub(crate) async fn read(disk: &Namespace) -> Result<Self, Error> {
-        if disk.size() < DATA_START {
+        Self::on(&Medium::Namespace(disk.clone())).await
+    }
+
+    pub(crate) async fn on(disk: &Medium) -> Result<Self, Error> {
+        if !disk.reaches(DATA_START).await? {
             return Ok(Self::default());
         }
         let (mut valid, mut damaged) = (Vec::new(), false);
@@ -166,11 +172,8 @@ impl Superblocks {
         let (newer, older) = (valid.pop(), valid.pop().map(|(found, _)| found));
         match newer.filter(|(found, _)| found.has_tree()) {
             None if damaged => Err(Error::Damaged("it has no valid superblock")),
-            Some((found, _))
-                if found.extent().end > disk.size()
-                    && found.extent().end > disk.refresh_size().await? =>
-            {
-                Err(Error::Damaged("it reaches past the end of the namespace"))
+            Some((found, _)) if !disk.reaches(found.extent().end).await? => {
+                Err(Error::Damaged("it reaches past the end of the namespace or file"))
             }
             _ => Ok(Self { newer, older }),
         }

@@ -7,6 +7,9 @@
 /// `downstack_pushdown::btree::Lookup`.
 pub const BTREE: &[u8] = include_bytes!("../bpf/btree.o");
 
+/// `downstack_pushdown::sst::Get`.
+pub const SST: &[u8] = include_bytes!("../bpf/sst.o");
+
 /// The programs of `downstack_probes`, which only `downstack-agent` can use.
 #[doc(hidden)]
 pub const PROBES: &[u8] = include_bytes!("../bpf/probes.o");

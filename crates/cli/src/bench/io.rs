@@ -37,7 +37,7 @@ enum Pattern {
 impl Args {
     pub(super) fn run(self) -> Result<Report> {
         let blocking = self.load.connect()?;
-        let (disk, Size(size)) = (blocking.as_async().clone(), self.size);
+        let (disk, Size(size)) = (blocking.namespace()?.as_async().clone(), self.size);
         let (block, most) = (disk.block_size(), SIZE_MAX.min(Size(disk.size())));
         ensure!(
             size > 0 && size.is_multiple_of(block.into()) && self.size <= most,

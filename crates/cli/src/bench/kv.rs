@@ -23,15 +23,13 @@ pub(crate) struct Args {
 impl Args {
     pub(super) fn run(self) -> Result<Report> {
         let disk = self.load.connect()?;
-        let pushed_down = !self.plain && disk.as_async().offers_pushdown();
-        if !self.plain && !pushed_down {
-            note("the target does not offer pushdown to this host, so this measures plain reads");
+        let store = crate::kv::open(&disk)?;
+        let obstacle = store.obstacle().filter(|_| !self.plain);
+        let pushed_down = !self.plain && obstacle.is_none();
+        if let Some(why) = obstacle {
+            note(format_args!("{why}, so this measures plain reads"));
         }
-        let store = crate::kv::open(&disk)?.with_place(if pushed_down {
-            Place::Target
-        } else {
-            Place::Client
-        });
+        let store = store.with_place(if pushed_down { Place::Target } else { Place::Client });
         let mut sample = disk.block_on(store.sample_keys(KEYS_MAX))?;
         ensure!(!sample.is_empty(), "the store has no keys to look up");
         fastrand::shuffle(&mut sample);

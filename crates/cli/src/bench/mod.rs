@@ -10,18 +10,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use downstack_client::Options;
-use downstack_client::blocking::Namespace;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 use tokio::task::{JoinSet, LocalSet};
 
 use crate::Verdict;
-use crate::connect::{Connection, seconds};
+use crate::connect::{Connection, Opened, seconds};
 use crate::output::Output;
 
 /// The warm-up is this share of the run, up to a second.
 const WARM_UP_DIVISOR: u32 = 10;
-const LATENCY_NANOS_MAX: u64 = 3_600_000_000_000;
+pub(crate) const LATENCY_NANOS_MAX: u64 = 3_600_000_000_000;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -106,10 +105,13 @@ struct Tally {
 }
 
 impl Load {
-    fn connect(&self) -> Result<Namespace> {
+    fn queues(&self) -> usize {
+        self.queues.map_or(usize::from(self.depth).div_ceil(Options::default().depth), usize::from)
+    }
+
+    fn connect(&self) -> Result<Opened> {
         let mut options = Options::default();
-        options.queues =
-            self.queues.map_or(usize::from(self.depth).div_ceil(options.depth), usize::from);
+        options.queues = self.queues();
         options.depth = options.depth.max(usize::from(self.depth).div_ceil(options.queues));
         self.connection.open_with(options)
     }
@@ -117,7 +119,7 @@ impl Load {
     /// Runs `op`, which returns how many reads it took, all on this thread.
     fn measure(
         &self,
-        disk: &Namespace,
+        disk: &Opened,
         op: impl AsyncFn() -> Result<u64> + 'static,
     ) -> Result<Report> {
         let op = Rc::new(op);
@@ -126,17 +128,16 @@ impl Load {
         };
         run((self.seconds / WARM_UP_DIVISOR).min(Duration::from_secs(1)))?;
 
-        let (before, started) = (disk.as_async().traffic(), Instant::now());
+        let (before, started) = (disk.traffic(), Instant::now());
         let Tally { latency, reads } = run(self.seconds)?;
-        let (seconds, traffic) =
-            (started.elapsed().as_secs_f64(), disk.as_async().traffic() - before);
+        let (seconds, traffic) = (started.elapsed().as_secs_f64(), disk.traffic() - before);
         let each = |total: u64| total as f64 / latency.len() as f64;
         let micros = |quantile| latency.value_at_quantile(quantile) as f64 / 1000.0;
         Ok(Report {
             ops: latency.len(),
             seconds,
             depth: self.depth,
-            queues: disk.as_async().queues(),
+            queues: disk.namespace().map_or(self.queues(), |disk| disk.as_async().queues()),
             ops_per_second: latency.len() as f64 / seconds,
             p50_us: micros(0.5),
             p99_us: micros(0.99),

@@ -1,16 +1,15 @@
 //! `downstack kv get`.
 
 use std::ffi::OsString;
-use std::io::Write;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use downstack_client::Place;
 use futures_util::{StreamExt, stream};
-use serde_json::json;
 
 use crate::Verdict;
 use crate::connect::Connection;
-use crate::output::{Output, note};
+use crate::keys::Keys;
+use crate::output::Output;
 
 /// Each may hold a value of 16 MiB.
 const GETS_IN_FLIGHT: usize = 16;
@@ -33,49 +32,17 @@ pub(crate) struct Args {
 
 impl Args {
     pub(super) fn run(self, output: Output) -> Result<Verdict> {
-        let bytes = |key: &OsString| match self.hex {
-            true => hex::decode(key.as_encoded_bytes())
-                .with_context(|| format!("the key {key:?} is not hexadecimal")),
-            false => Ok(key.as_encoded_bytes().to_vec()),
-        };
-        let keys = self.keys.iter().map(bytes).collect::<Result<Vec<_>>>()?;
+        let keys = Keys::new(self.keys, self.hex)?;
         let disk = self.connection.open()?;
         let store = super::open(&disk)?.with_place(if self.plain {
             Place::Client
         } else {
             Place::Anywhere
         });
+        super::note_ordinary_reads(&disk, &store);
 
-        let mut values = stream::iter(&keys).map(|key| store.get(key)).buffered(GETS_IN_FLIGHT);
-        let (mut verdict, mut rows, mut out) = (Verdict::Yes, Vec::new(), std::io::stdout().lock());
-        for key in &self.keys {
-            let value = disk
-                .block_on(values.next())
-                .transpose()
-                .with_context(|| format!("key {key:?}"))?
-                .flatten();
-            let value =
-                value.map(|value| if self.hex { hex::encode(value).into_bytes() } else { value });
-            if value.is_none() {
-                verdict = Verdict::No;
-            }
-            match value {
-                _ if output.json => {
-                    let not_text = || {
-                        anyhow!(
-                            "the key {key:?} or its value is not UTF-8, which JSON needs; use --hex"
-                        )
-                    };
-                    let value = value.map(String::from_utf8).transpose().map_err(|_| not_text())?;
-                    rows.push(json!({ "key": key.to_str().ok_or_else(not_text)?, "value": value }));
-                }
-                Some(value) => out.write_all(&value).and_then(|()| out.write_all(b"\n"))?,
-                None => note(format_args!("not found: {key:?}")),
-            }
-        }
-        if output.json {
-            output.result(&rows, "")?;
-        }
-        Ok(verdict)
+        let mut values =
+            stream::iter(&keys.bytes).map(|key| store.get(key)).buffered(GETS_IN_FLIGHT);
+        keys.print(output, std::iter::from_fn(|| disk.block_on(values.next())))
     }
 }

@@ -2,11 +2,11 @@
 
 use anyhow::{Result, ensure};
 use downstack_control::Size;
-use downstack_kv::{Overwrite, check_destination};
+use downstack_kv::{Error, Info, Overwrite, Table, check_destination, check_file};
 
 use super::table::{Source, with_flag};
 use crate::Verdict;
-use crate::connect::Connection;
+use crate::connect::{Connection, Location};
 use crate::output::{Output, Progress, Unit};
 
 #[derive(clap::Args)]
@@ -18,7 +18,7 @@ pub(crate) struct Args {
     /// The size of the tree's nodes: a power of two from 512 to 64KiB
     #[arg(long, value_name = "BYTES", default_value = "4096")]
     node_size: Size,
-    /// Overwrite a namespace that holds something other than a store
+    /// Overwrite a namespace or a file that holds something other than a store
     #[arg(long)]
     force: bool,
     /// Load a file that has no rows, which empties the store
@@ -28,10 +28,24 @@ pub(crate) struct Args {
 
 impl Args {
     pub(super) fn run(self, output: Output) -> Result<Verdict> {
-        let disk = self.connection.open()?;
         let overwrite = if self.force { Overwrite::Anything } else { Overwrite::StoreOnly };
+        if let Location::Path(path) = &self.connection.location {
+            check_file(path, overwrite).map_err(with_flag)?;
+            return self.load(output, |table, progress| table.save(path, overwrite, progress));
+        }
+        let opened = self.connection.open()?;
+        let disk = opened.namespace()?;
         disk.block_on(check_destination(disk.as_async(), overwrite)).map_err(with_flag)?;
+        self.load(output, |table, progress| {
+            disk.block_on(table.load(disk.as_async(), overwrite, progress))
+        })
+    }
 
+    fn load(
+        &self,
+        output: Output,
+        write: impl FnOnce(&Table, &dyn Fn(u64)) -> Result<Info, Error>,
+    ) -> Result<Verdict> {
         let table = self.source.read(self.node_size.0)?;
         // More often than not this is a pipe whose other end has failed.
         ensure!(
@@ -41,9 +55,7 @@ impl Args {
         );
 
         let writing = Progress::new("writing", Unit::Bytes, Some(table.info().size));
-        let loaded = disk.block_on(
-            table.load(disk.as_async(), overwrite, |bytes| writing.bar.set_position(bytes)),
-        );
+        let loaded = write(&table, &|bytes| writing.bar.set_position(bytes));
         drop(writing);
         super::describe(output, "loaded ", loaded.map_err(with_flag)?)
     }

@@ -6,20 +6,19 @@ mod table;
 mod verify;
 
 use anyhow::{Result, anyhow};
-use downstack_client::blocking::Namespace;
 use downstack_control::Size;
 use downstack_kv::{Error, Info, Store};
 use serde_json::json;
 
 use crate::Verdict;
-use crate::connect::Connection;
-use crate::output::Output;
+use crate::connect::{Connection, Opened};
+use crate::output::{Output, note};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Build a store from a TSV or CSV file, atomically replacing any that is there
     ///
-    /// Only one load may run on a namespace at a time.
+    /// Only one load may run on a namespace at a time. A store in a file is replaced by renaming.
     Load(load::Args),
     /// Print the value of each key, one a line; exit with 1 if any is absent
     Get(get::Args),
@@ -40,11 +39,23 @@ impl Command {
     }
 }
 
-pub(crate) fn open(disk: &Namespace) -> Result<Store> {
-    disk.block_on(Store::open(disk.as_async().clone())).map_err(|error| match error {
+pub(crate) fn open(opened: &Opened) -> Result<Store> {
+    let store = match opened {
+        Opened::Namespace(disk) => disk.block_on(Store::open(disk.as_async().clone())),
+        Opened::File(filesystem, path) => {
+            filesystem.block_on(Store::open_file(filesystem.as_async().clone(), path))
+        }
+    };
+    store.map_err(|error| match error {
         Error::NoStore => anyhow!("{error}; make one with `downstack kv load`"),
         error => error.into(),
     })
+}
+
+fn note_ordinary_reads(opened: &Opened, store: &Store) {
+    if let (Opened::File(..), Some(why)) = (opened, store.obstacle()) {
+        note(format_args!("nothing is pushed down: {why}"));
+    }
 }
 
 fn describe(output: Output, verb: &str, info: Info) -> Result<Verdict> {

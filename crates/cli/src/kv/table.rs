@@ -124,7 +124,9 @@ pub(super) fn with_flag(error: Error) -> anyhow::Error {
         Error::Duplicate { .. } => "choose one with --duplicates first or --duplicates last",
         Error::KeyTooLong { len, .. } if len <= KEY_BYTES_MAX => "use a larger --node-size",
         Error::Temporary { .. } => "choose another folder with --temp-dir",
-        Error::Occupied(_) | Error::Damaged(_) | Error::Version(_) => "--force overwrites it",
+        Error::Occupied(_) | Error::OtherFile(_) | Error::Damaged(_) | Error::Version(_) => {
+            "--force overwrites it"
+        }
         Error::NoRoom { held: 0, .. } => "use a larger namespace",
         Error::NoRoom { .. } => {
             "grow the namespace, or empty the store first by loading /dev/null with --allow-empty"

@@ -2,14 +2,13 @@
 
 use anyhow::Result;
 use downstack_client::Place;
-use downstack_client::blocking::Namespace;
 use downstack_kv::Store;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
 use super::table::Source;
 use crate::Verdict;
-use crate::connect::Connection;
+use crate::connect::{Connection, Opened};
 use crate::output::{Output, Progress, Unit, note};
 
 /// Rows are checked in batches of this many, or of this size.
@@ -39,7 +38,7 @@ struct Report {
 }
 
 struct Checker<'a> {
-    disk: &'a Namespace,
+    disk: &'a Opened,
     ways: Vec<(&'static str, Store)>,
     /// Keys, and what the store should have for them.
     batch: Vec<(Vec<u8>, Option<Vec<u8>>)>,
@@ -85,11 +84,12 @@ impl Args {
     pub(super) fn run(self, output: Output) -> Result<Verdict> {
         let disk = self.connection.open()?;
         let store = super::open(&disk)?;
+        super::note_ordinary_reads(&disk, &store);
         let table = self.source.read(64 << 10)?;
         let mut report = Report {
             keys_in_file: table.info().keys,
             keys_in_store: store.info().keys,
-            pushed_down: disk.as_async().offers_pushdown(),
+            pushed_down: store.obstacle().is_none(),
             ..Report::default()
         };
         let mut ways = vec![("over plain reads", store.with_place(Place::Client))];

@@ -60,6 +60,10 @@ impl Association {
             (false, EFFECTS) => self.effects_log(),
             (false, ACCESS_STATES) => self.access_log(),
             (false, wire::CAPABILITIES_PAGE) => wire::Capabilities::ours().as_bytes().to_vec(),
+            (false, wire::BACKING_PAGE) => match self.controller.view().namespace(command.nsid()) {
+                Some(namespace) => namespace.disk.backing_page().as_bytes().to_vec(),
+                None => return Answer::Error(Status::INVALID_NAMESPACE),
+            },
             (false, wire::REFUSAL_PAGE) => {
                 let len = wire::REFUSAL_PAGE_BYTES as usize;
                 page(len, &[(0, &self.refusal.as_bytes()[..self.refusal.floor_char_boundary(len)])])

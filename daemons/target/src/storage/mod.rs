@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
-use downstack_chain::FileMap;
+use downstack_chain::{FileMap, wire};
 use uuid::Uuid;
 
 pub(crate) use self::file::{FileDisk, FileKey, Plan};
@@ -110,6 +110,15 @@ impl Disk {
         match &self.backing {
             Backing::File(file) => Some(file),
             Backing::Memory(_) => None,
+        }
+    }
+
+    pub(crate) fn backing_page(&self) -> wire::Backing {
+        let boot_id = downstack_control::boot_id().unwrap_or_default();
+        match self.file().map(FileDisk::key) {
+            Some(FileKey::File { device, inode }) => wire::Backing::new(boot_id, device, inode),
+            Some(FileKey::Device(device)) => wire::Backing::new(boot_id, device, 0),
+            None => wire::Backing::new([0; 16], 0, 0),
         }
     }
 

@@ -1,0 +1,183 @@
+/* Downstack's client, for C. For RocksDB, include <downstack/rocksdb.h> or <downstack/rocksdb.hpp>.
+ *
+ * Calls block, and any number of threads may use one object at once, except options. A child of
+ * fork must make its own objects. The library installs no signal handler, and its threads take no
+ * signal that is meant for the application.
+ *
+ * A call that takes `error` and fails returns NULL or -1 and stores a message there, unless `error`
+ * is NULL. A message that was there is freed first, so set it to NULL before the first call.
+ * Whatever is returned as `char *` belongs to the caller, ends with a NUL that its length leaves
+ * out, and is released with free(). Objects may be destroyed in any order, and NULL is ignored. */
+
+#ifndef DOWNSTACK_H
+#define DOWNSTACK_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Options. Wherever they are taken, NULL stands for the defaults. ---- */
+
+typedef struct downstack_options downstack_options_t;
+
+downstack_options_t *downstack_options_create(void);
+void downstack_options_destroy(downstack_options_t *options);
+
+/* For every connection:
+ *   host_nqn                 this host's name; for files, the kernel's by default
+ *   secret_file              this host's secret, as `nvme gen-dhchap-key` prints it
+ *   controller_secret_file   the secret that the target must prove that it has
+ *   header_digest, data_digest   "true" or "false"
+ *   queues (1), depth (128), timeout_seconds (30)
+ * For files and RocksDB:
+ *   url                      the target, if it is not where the kernel is connected
+ * For RocksDB:
+ *   sampling (0.01), cache_bytes (256MiB), tables_max, reads_at_once (4), use_page_cache */
+int downstack_options_set(downstack_options_t *options, const char *name, const char *value,
+                          char **error);
+
+/* ---- Functions and requests ---- */
+
+typedef struct downstack_function downstack_function_t;
+
+/* Copies an eBPF object. It is checked when it is first run. */
+downstack_function_t *downstack_function_create(const void *object, size_t len);
+void downstack_function_destroy(downstack_function_t *function);
+
+/* A range of one of the request's files. On a namespace, file 0 is all of it. */
+typedef struct downstack_read {
+    uint64_t offset;
+    uint32_t len;
+    uint32_t file;
+} downstack_read_t;
+
+typedef struct downstack_request {
+    const void *query; /* The start of the scratch area: at most 64 KiB. */
+    size_t query_len;
+    const downstack_read_t *first_reads; /* Up to 8, made before the function's first call. */
+    size_t first_read_count;
+} downstack_request_t;
+
+/* Filled only on success. Free both of its pointers. */
+typedef struct downstack_answer {
+    uint32_t code;
+    uint64_t reads;
+    char *output;
+    size_t output_len;
+    char *fallback; /* Why ordinary reads of the files answered, or NULL. */
+} downstack_answer_t;
+
+/* ---- A namespace ---- */
+
+typedef struct downstack_namespace downstack_namespace_t;
+
+/* `url` is nvme+tcp://HOST[:PORT][/NQN[/NSID]]. */
+downstack_namespace_t *downstack_namespace_connect(const char *url,
+                                                   const downstack_options_t *options, char **error);
+void downstack_namespace_destroy(downstack_namespace_t *disk);
+uint64_t downstack_namespace_size(const downstack_namespace_t *disk);
+uint32_t downstack_namespace_block_size(const downstack_namespace_t *disk);
+/* Any range of bytes. */
+int downstack_namespace_read(const downstack_namespace_t *disk, uint64_t offset, void *bytes,
+                             size_t len, char **error);
+/* Whole blocks, which are durable after the next flush that succeeds. */
+int downstack_namespace_write(const downstack_namespace_t *disk, uint64_t offset, const void *bytes,
+                              size_t len, char **error);
+int downstack_namespace_flush(const downstack_namespace_t *disk, char **error);
+/* On the target if that offers pushdown, and otherwise here. */
+int downstack_namespace_run(const downstack_namespace_t *disk, const downstack_function_t *function,
+                            const downstack_request_t *request, downstack_answer_t *answer,
+                            char **error);
+
+/* ---- Files on a filesystem that the kernel has mounted from a namespace ---- */
+
+typedef struct downstack_filesystem downstack_filesystem_t;
+typedef struct downstack_file downstack_file_t;
+
+/* Fails only for a wrong path or wrong options. Without pushdown, ordinary reads answer. */
+downstack_filesystem_t *downstack_filesystem_attach(const char *path,
+                                                    const downstack_options_t *options,
+                                                    char **error);
+void downstack_filesystem_destroy(downstack_filesystem_t *filesystem);
+/* Why nothing can now be pushed down, or NULL. */
+char *downstack_filesystem_obstacle(const downstack_filesystem_t *filesystem);
+/* Waits for the registration of open files, which happens in the background. */
+void downstack_filesystem_settle(const downstack_filesystem_t *filesystem);
+downstack_file_t *downstack_file_open(const downstack_filesystem_t *filesystem, const char *path,
+                                      char **error);
+void downstack_file_destroy(downstack_file_t *file);
+/* On 1 to 64 files that `filesystem` has opened. */
+int downstack_filesystem_run(const downstack_filesystem_t *filesystem,
+                             const downstack_function_t *function,
+                             downstack_file_t *const *files, size_t file_count,
+                             const downstack_request_t *request, downstack_answer_t *answer,
+                             char **error);
+
+/* ---- RocksDB ---- */
+
+typedef struct downstack_reader downstack_reader_t;
+typedef struct downstack_family downstack_family_t;
+
+/* `folder` must be that of the database which this process has open. Fails only for a wrong folder
+ * or wrong options. Without pushdown, RocksDB answers. */
+downstack_reader_t *downstack_reader_open(const char *folder, const downstack_options_t *options,
+                                          char **error);
+void downstack_reader_destroy(downstack_reader_t *reader);
+/* Waits until the tables that there are now can be pushed down. Gets need no such wait. */
+void downstack_reader_settle(const downstack_reader_t *reader);
+
+/* A family comes from downstack_rocksdb_family(). Destroy it before its column family's handle and
+ * its database. */
+void downstack_family_destroy(downstack_family_t *family);
+/* As rocksdb_get() with default read options: NULL, and no error, if the key is absent. */
+char *downstack_family_get(const downstack_family_t *family, const char *key, size_t key_len,
+                           size_t *value_len, char **error);
+/* As rocksdb_multi_get(): every place of the last three arrays is set. */
+void downstack_family_multi_get(const downstack_family_t *family, size_t count,
+                                const char *const *keys, const size_t *key_lens, char **values,
+                                size_t *value_lens, char **errors);
+/* Why no get can now be pushed down, or NULL. */
+char *downstack_family_obstacle(const downstack_family_t *family);
+/* The name of each counter in turn, and then NULL. The text is static. */
+const char *downstack_counter_name(size_t index);
+/* "gets", "cached", "filtered", "local", "pushed_down", "sampled", "blocks_read", "fallbacks", or
+ * "fallbacks." and a reason. UINT64_MAX for any other name. */
+uint64_t downstack_family_counter(const downstack_family_t *family, const char *name);
+
+/* ---- How the two RocksDB headers lend us the application's own RocksDB ---- */
+
+typedef struct downstack_results downstack_results_t;
+typedef struct downstack_tables downstack_tables_t;
+
+/* Any thread may call these, ours too, until `destroy`. None may throw. */
+typedef struct downstack_source_v1 {
+    void *context;
+    /* Adds one result for each key, all as of one moment. Several keys that are cache-only take a
+     * Get each under one snapshot, since MultiGet does not keep to that tier. */
+    void (*get)(void *context, int cache_only, size_t count, const char *const *keys,
+                const size_t *key_lens, downstack_results_t *results);
+    /* The next two return 0 for success. */
+    int (*super_version)(void *context, uint64_t *version);
+    int (*list_tables)(void *context, downstack_tables_t *tables);
+    void (*destroy)(void *context);
+} downstack_source_v1_t;
+
+/* Takes over `source`'s context, even if it fails, which it does only for a NULL argument. */
+downstack_family_t *downstack_family_create_v1(const downstack_reader_t *reader, const char *name,
+                                               size_t name_len, const downstack_source_v1_t *source);
+/* These copy what they are given. A NULL `value` is an absent key. */
+void downstack_results_add_value(downstack_results_t *results, const char *value, size_t len);
+void downstack_results_add_incomplete(downstack_results_t *results);
+void downstack_results_add_error(downstack_results_t *results, const char *message);
+void downstack_tables_add(downstack_tables_t *tables, const char *name, uint32_t level,
+                          uint64_t size, const char *smallest, size_t smallest_len,
+                          const char *largest, size_t largest_len);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,164 @@
+/* Pushdown reads for a database that was opened with RocksDB's C API, release 7.8 or later.
+ *
+ * libdownstack links no RocksDB. These functions are compiled into the application, and so call its
+ * own copy, whether that is shared or static. <downstack.h> has the rest of the API. */
+
+#ifndef DOWNSTACK_ROCKSDB_H
+#define DOWNSTACK_ROCKSDB_H
+
+#include <downstack.h>
+#include <rocksdb/c.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Starts to read one column family of `db`, or the default one if `handle` is NULL. Returns NULL if
+ * `reader` or `db` is NULL, or there is no memory. */
+static inline downstack_family_t *downstack_rocksdb_family(const downstack_reader_t *reader,
+                                                           rocksdb_t *db,
+                                                           rocksdb_column_family_handle_t *handle);
+
+/* ---- Nothing below is part of the API. ---- */
+
+typedef struct downstack_rocksdb_ {
+    rocksdb_t *db;
+    rocksdb_column_family_handle_t *handle;
+    rocksdb_readoptions_t *reads[2]; /* Ordinary, and cache-only. */
+} downstack_rocksdb_;
+
+static inline void downstack_rocksdb_add_(downstack_results_t *results, char *value, size_t len,
+                                          char *error) {
+    static const char incomplete[] = "Result incomplete";
+    if (!error)
+        downstack_results_add_value(results, value, len);
+    else if (strncmp(error, incomplete, sizeof incomplete - 1) == 0)
+        downstack_results_add_incomplete(results);
+    else
+        downstack_results_add_error(results, error);
+    rocksdb_free(value);
+    rocksdb_free(error);
+}
+
+static inline rocksdb_readoptions_t *downstack_rocksdb_cache_only_(void) {
+    enum { block_cache_tier = 1 };
+    rocksdb_readoptions_t *reads = rocksdb_readoptions_create();
+    rocksdb_readoptions_set_read_tier(reads, block_cache_tier);
+    return reads;
+}
+
+static inline void downstack_rocksdb_get_one_(const downstack_rocksdb_ *self,
+                                              const rocksdb_readoptions_t *reads, const char *key,
+                                              size_t key_len, downstack_results_t *results) {
+    char *error = NULL;
+    size_t len = 0;
+    char *value = self->handle
+                      ? rocksdb_get_cf(self->db, reads, self->handle, key, key_len, &len, &error)
+                      : rocksdb_get(self->db, reads, key, key_len, &len, &error);
+    downstack_rocksdb_add_(results, value, len, error);
+}
+
+static inline void downstack_rocksdb_get_many_(const downstack_rocksdb_ *self, size_t count,
+                                               const char *const *keys, const size_t *key_lens,
+                                               downstack_results_t *results) {
+    typedef const rocksdb_column_family_handle_t *handle_t;
+    const rocksdb_readoptions_t *reads = self->reads[0];
+    handle_t *handles = (handle_t *)calloc(count, sizeof(handle_t));
+    char **values = (char **)calloc(count, sizeof(char *));
+    char **errors = (char **)calloc(count, sizeof(char *));
+    size_t *lens = (size_t *)calloc(count, sizeof(size_t));
+    size_t i;
+    if (handles && values && errors && lens) {
+        for (i = 0; i < count; i++) handles[i] = self->handle;
+        if (self->handle)
+            rocksdb_multi_get_cf(self->db, reads, handles, count, keys, key_lens, values, lens, errors);
+        else
+            rocksdb_multi_get(self->db, reads, count, keys, key_lens, values, lens, errors);
+        for (i = 0; i < count; i++) downstack_rocksdb_add_(results, values[i], lens[i], errors[i]);
+    }
+    free(handles);
+    free(values);
+    free(errors);
+    free(lens);
+}
+
+static inline void downstack_rocksdb_get_(void *context, int cache_only, size_t count,
+                                          const char *const *keys, const size_t *key_lens,
+                                          downstack_results_t *results) {
+    const downstack_rocksdb_ *self = (const downstack_rocksdb_ *)context;
+    if (count == 1) {
+        downstack_rocksdb_get_one_(self, self->reads[cache_only != 0], *keys, *key_lens, results);
+    } else if (!cache_only) {
+        downstack_rocksdb_get_many_(self, count, keys, key_lens, results);
+    } else {
+        const rocksdb_snapshot_t *snapshot = rocksdb_create_snapshot(self->db);
+        rocksdb_readoptions_t *reads = downstack_rocksdb_cache_only_();
+        size_t i;
+        rocksdb_readoptions_set_snapshot(reads, snapshot);
+        for (i = 0; i < count; i++)
+            downstack_rocksdb_get_one_(self, reads, keys[i], key_lens[i], results);
+        rocksdb_readoptions_destroy(reads);
+        rocksdb_release_snapshot(self->db, snapshot);
+    }
+}
+
+static inline int downstack_rocksdb_version_(void *context, uint64_t *version) {
+    static const char name[] = "rocksdb.current-super-version-number";
+    const downstack_rocksdb_ *self = (const downstack_rocksdb_ *)context;
+    return self->handle ? rocksdb_property_int_cf(self->db, self->handle, name, version)
+                        : rocksdb_property_int(self->db, name, version);
+}
+
+static inline int downstack_rocksdb_tables_(void *context, downstack_tables_t *tables) {
+    const downstack_rocksdb_ *self = (const downstack_rocksdb_ *)context;
+    rocksdb_column_family_metadata_t *all =
+        self->handle ? rocksdb_get_column_family_metadata_cf(self->db, self->handle)
+                     : rocksdb_get_column_family_metadata(self->db);
+    size_t number, i;
+    for (number = 0; number < rocksdb_column_family_metadata_get_level_count(all); number++) {
+        rocksdb_level_metadata_t *level = rocksdb_column_family_metadata_get_level_metadata(all, number);
+        for (i = 0; i < rocksdb_level_metadata_get_file_count(level); i++) {
+            rocksdb_sst_file_metadata_t *file = rocksdb_level_metadata_get_sst_file_metadata(level, i);
+            size_t smallest_len, largest_len;
+            char *name = rocksdb_sst_file_metadata_get_relative_filename(file);
+            char *smallest = rocksdb_sst_file_metadata_get_smallestkey(file, &smallest_len);
+            char *largest = rocksdb_sst_file_metadata_get_largestkey(file, &largest_len);
+            downstack_tables_add(tables, name, (uint32_t)number, rocksdb_sst_file_metadata_get_size(file),
+                                 smallest, smallest_len, largest, largest_len);
+            rocksdb_free(name);
+            rocksdb_free(smallest);
+            rocksdb_free(largest);
+            rocksdb_sst_file_metadata_destroy(file);
+        }
+        rocksdb_level_metadata_destroy(level);
+    }
+    rocksdb_column_family_metadata_destroy(all);
+    return 0;
+}
+
+static inline void downstack_rocksdb_destroy_(void *context) {
+    downstack_rocksdb_ *self = (downstack_rocksdb_ *)context;
+    rocksdb_readoptions_destroy(self->reads[0]);
+    rocksdb_readoptions_destroy(self->reads[1]);
+    free(self);
+}
+
+static inline downstack_family_t *downstack_rocksdb_family(const downstack_reader_t *reader,
+                                                           rocksdb_t *db,
+                                                           rocksdb_column_family_handle_t *handle) {
+    downstack_rocksdb_ *self = db ? (downstack_rocksdb_ *)malloc(sizeof(downstack_rocksdb_)) : NULL;
+    downstack_source_v1_t source = {self, downstack_rocksdb_get_, downstack_rocksdb_version_,
+                                    downstack_rocksdb_tables_, downstack_rocksdb_destroy_};
+    downstack_family_t *family;
+    size_t len = sizeof "default" - 1;
+    char *name;
+    if (!self) return NULL;
+    self->db = db;
+    self->handle = handle;
+    self->reads[0] = rocksdb_readoptions_create();
+    self->reads[1] = downstack_rocksdb_cache_only_();
+    name = handle ? rocksdb_column_family_handle_get_name(handle, &len) : NULL;
+    family = downstack_family_create_v1(reader, handle ? name : "default", len, &source);
+    rocksdb_free(name);
+    return family;
+}
+
+#endif

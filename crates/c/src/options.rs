@@ -1,0 +1,56 @@
+//! Options, by name.
+
+use std::ffi::c_int;
+use std::time::Duration;
+
+use downstack_control::{Size, read_secret};
+use downstack_rocksdb::Options;
+
+use crate::ffi::{Failure, Outcome, Text, export, present};
+
+fn set(options: &mut Options, name: &str, value: &Text) -> Outcome<()> {
+    let connection = &mut options.attach.connection;
+    match name {
+        "url" => options.attach.url = Some(value.str()?.parse()?),
+        "host_nqn" => connection.host_nqn = Some(value.str()?.parse()?),
+        "secret_file" => connection.secret = Some(read_secret(value.os()?.as_ref())?),
+        "controller_secret_file" => {
+            connection.controller_secret = Some(read_secret(value.os()?.as_ref())?);
+        }
+        "header_digest" => connection.digests.header = value.str()?.parse()?,
+        "data_digest" => connection.digests.data = value.str()?.parse()?,
+        "queues" => connection.queues = value.str()?.parse()?,
+        "depth" => connection.depth = value.str()?.parse()?,
+        "timeout_seconds" => {
+            connection.timeout = Duration::try_from_secs_f64(value.str()?.parse()?)?;
+            connection.connect_timeout = connection.connect_timeout.min(connection.timeout);
+        }
+        "sampling" => options.sampling = value.str()?.parse()?,
+        "cache_bytes" => options.cache_bytes = value.str()?.parse::<Size>()?.0,
+        "tables_max" => options.tables_max = Some(value.str()?.parse()?),
+        "reads_at_once" => options.reads_at_once = value.str()?.parse()?,
+        "use_page_cache" => options.use_page_cache = Some(value.str()?.parse()?),
+        _ => return Err("there is no such option".into()),
+    }
+    Ok(())
+}
+
+export! {
+    extern "C" fn downstack_options_create() -> Box<Options> {
+        Box::default()
+    }
+
+    extern "C" fn downstack_options_destroy(_: Option<Box<Options>>) {}
+
+    extern "C" fn downstack_options_set(
+        options: Option<&mut Options>,
+        name: Text,
+        value: Text,
+        error: Failure<'_>,
+    ) -> c_int {
+        error.status(|| {
+            let name = name.str()?;
+            set(present(options)?, name, &value).map_err(|why| format!("{name}: {why}").into())
+        })
+    }
+}

@@ -1,0 +1,61 @@
+//! The keys of a `get`, and the printing of their values.
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::json;
+
+use crate::Verdict;
+use crate::output::{Output, note};
+
+pub(crate) struct Keys {
+    words: Vec<OsString>,
+    pub(crate) bytes: Vec<Vec<u8>>,
+    hex: bool,
+}
+
+impl Keys {
+    pub(crate) fn new(words: Vec<OsString>, hex: bool) -> Result<Self> {
+        let bytes = |key: &OsString| match hex {
+            true => hex::decode(key.as_encoded_bytes())
+                .with_context(|| format!("the key {key:?} is not hexadecimal")),
+            false => Ok(key.as_encoded_bytes().to_vec()),
+        };
+        Ok(Self { bytes: words.iter().map(bytes).collect::<Result<_>>()?, words, hex })
+    }
+
+    /// Prints `values`, which has one for each key.
+    pub(crate) fn print<E: std::error::Error + Send + Sync + 'static>(
+        &self,
+        output: Output,
+        values: impl IntoIterator<Item = Result<Option<Vec<u8>>, E>>,
+    ) -> Result<Verdict> {
+        let (mut verdict, mut rows, mut out) = (Verdict::Yes, Vec::new(), std::io::stdout().lock());
+        for (key, value) in self.words.iter().zip(values) {
+            let value = value.with_context(|| format!("key {key:?}"))?;
+            let value =
+                value.map(|value| if self.hex { hex::encode(value).into_bytes() } else { value });
+            if value.is_none() {
+                verdict = Verdict::No;
+            }
+            match value {
+                _ if output.json => {
+                    let not_text = || {
+                        anyhow!(
+                            "the key {key:?} or its value is not UTF-8, which JSON needs; use --hex"
+                        )
+                    };
+                    let value = value.map(String::from_utf8).transpose().map_err(|_| not_text())?;
+                    rows.push(json!({ "key": key.to_str().ok_or_else(not_text)?, "value": value }));
+                }
+                Some(value) => out.write_all(&value).and_then(|()| out.write_all(b"\n"))?,
+                None => note(format_args!("not found: {key:?}")),
+            }
+        }
+        if output.json {
+            output.result(&rows, "")?;
+        }
+        Ok(verdict)
+    }
+}

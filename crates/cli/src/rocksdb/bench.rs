@@ -1,0 +1,255 @@
+//! `downstack rocksdb bench`.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use downstack_client::{Place as Where, Traffic};
+use downstack_control::Size;
+use downstack_rocksdb::library::{Access, Column};
+use downstack_rocksdb::survey::Survey;
+use downstack_rocksdb::{Counts, Options, Source, Tier};
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+use super::meters::{self, Meters};
+use super::workload::{Chooser, Rows, Workload};
+use super::{LOOK, Place, Subject, Ways};
+use crate::Verdict;
+use crate::bench::LATENCY_NANOS_MAX;
+use crate::connect::seconds;
+use crate::output::Output;
+
+/// Of a database that `fill` did not make, this many keys are read.
+const SAMPLE_KEYS: usize = 1 << 18;
+/// How long the reader itself runs before it is measured, so that its function has been compiled.
+const SETTLING_TIME: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Way {
+    /// Pushdown
+    Pushdown,
+    /// The same reader, with a plain NVMe/TCP read for each block
+    Plain,
+    /// RocksDB alone, through the kernel
+    Rocksdb,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    subject: Subject,
+    /// Those that write need a database that `downstack rocksdb fill` made. The others change nothing
+    #[arg(long, value_enum, default_value = "uniform", ignore_case = true)]
+    workload: Workload,
+    /// What reads
+    #[arg(long, value_enum, default_value = "pushdown")]
+    reader: Way,
+    /// The same as --reader plain
+    #[arg(long, conflicts_with = "reader")]
+    plain: bool,
+    /// Threads, each with one operation under way
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    depth: u16,
+    /// How long to measure
+    #[arg(long, value_name = "S", default_value = "5", value_parser = seconds)]
+    seconds: Duration,
+    /// How long RocksDB's own gets fill its caches beforehand
+    #[arg(long, value_name = "S", default_value = "1", value_parser = seconds)]
+    warm_up: Duration,
+    /// The share of gets that take RocksDB's own path, from 0 to 1
+    #[arg(long, value_name = "SHARE", default_value_t = Options::default().sampling)]
+    sampling: f64,
+    /// How many of a get's blocks are read together, from 1 to 8
+    #[arg(long, value_name = "N", default_value_t = Options::default().reads_at_once)]
+    reads_at_once: usize,
+    /// The size of RocksDB's block cache
+    #[arg(long, value_name = "BYTES", default_value = "32MiB")]
+    block_cache: Size,
+    /// The most memory for our own indexes and filters
+    #[arg(long, value_name = "BYTES", default_value_t = Size(Options::default().cache_bytes))]
+    index_cache: Size,
+    /// Read through the page cache, and not directly
+    #[arg(long)]
+    buffered: bool,
+    /// The column family
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    family: String,
+    /// The target's process, if it is on this machine, to report its CPU time too
+    #[arg(long, value_name = "PID")]
+    target_pid: Option<u32>,
+}
+
+/// Latencies are those of gets. Round trips and bytes are those of our own queue and of the
+/// kernel's reads of the disk together; the latter include compaction's.
+#[derive(Serialize)]
+struct Report {
+    ops: u64,
+    gets: u64,
+    seconds: f64,
+    depth: u16,
+    ops_per_second: f64,
+    p50_us: f64,
+    p99_us: f64,
+    /// Reads of the disk for each get, wherever they are issued.
+    reads_per_op: f64,
+    round_trips_per_get: f64,
+    bytes_per_get: f64,
+    client_cpu_us_per_get: f64,
+    target_cpu_us_per_get: Option<f64>,
+    peak_memory_bytes: u64,
+    #[serde(flatten)]
+    ways: Option<Ways>,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "throughput  {:.0} ops/s at depth {}", self.ops_per_second, self.depth)?;
+        writeln!(f, "latency     p50 {:.1} us, p99 {:.1} us", self.p50_us, self.p99_us)?;
+        let (reads, trips, bytes) =
+            (self.reads_per_op, self.round_trips_per_get, self.bytes_per_get);
+        writeln!(f, "each get    {reads:.2} reads, {trips:.2} round trips, {bytes:.0} bytes")?;
+        write!(f, "CPU a get   {:.1} us here", self.client_cpu_us_per_get)?;
+        self.target_cpu_us_per_get
+            .iter()
+            .try_for_each(|time| write!(f, ", {time:.1} us in the target"))?;
+        self.ways.iter().try_for_each(|ways| write!(f, "\ngets        {ways}"))
+    }
+}
+
+/// A workload on an open database.
+struct Run {
+    workload: Workload,
+    depth: u16,
+    rows: Rows,
+    column: Column,
+}
+
+impl Args {
+    pub(super) fn run(self, output: Output) -> Result<Verdict> {
+        let way = if self.plain { Way::Plain } else { self.reader };
+        if let Some(process) = self.target_pid {
+            meters::cpu_of(process).with_context(|| format!("there is no process {process}"))?;
+        }
+        let mut place = self.subject.place()?;
+        let options = &mut place.options;
+        (options.sampling, options.reads_at_once) = (self.sampling, self.reads_at_once);
+        (options.cache_bytes, options.use_page_cache) = (self.index_cache.0, Some(self.buffered));
+        options.place = if way == Way::Plain { Where::Client } else { Where::Target };
+
+        let write = self.workload.writes() > 0.0;
+        let rows = rows_of(&place, &self.family, write)?;
+        let access =
+            Access { write, direct: !self.buffered, cache_bytes: self.block_cache.0 as usize };
+        let column = place.column(&self.family, access)?;
+        let ours = (way != Way::Rocksdb).then(|| place.read(column.clone())).transpose()?;
+        if let Some(why) = ours.as_ref().and_then(|(_, family)| family.obstacle()) {
+            bail!("nothing can be pushed down: {why}");
+        }
+        let run = Run { workload: self.workload, depth: self.depth, rows, column };
+        let stock = |key: &[u8]| Ok(run.column.get(key, Tier::All).map(drop)?);
+        let get = |key: &[u8]| {
+            ours.as_ref().map_or_else(|| stock(key), |it| Ok(it.1.get(key).map(drop)?))
+        };
+        let read_meters = || {
+            let ours = ours.as_ref().map(|(reader, family)| (reader.traffic(), family.counts()));
+            (Meters::read(&place.folder, self.target_pid), ours)
+        };
+
+        run.keep_busy(self.warm_up, false, &stock)?;
+        run.keep_busy(SETTLING_TIME, false, &get)?;
+        let before = read_meters();
+        let (ops, latency) = run.keep_busy(self.seconds, true, &get)?;
+        let report = Report::new(self.depth, ops, &latency, before, read_meters());
+        if write {
+            run.rows.mark(&run.column)?;
+        }
+        output.result(&report, &report)?;
+        Ok(Verdict::Yes)
+    }
+}
+
+fn rows_of(place: &Place, family: &str, write: bool) -> Result<Rows> {
+    let column = place.column(family, LOOK)?;
+    if let Some(rows) = Rows::marked_in(&column)? {
+        return Ok(rows);
+    }
+    ensure!(
+        !write,
+        "that workload writes, so it needs a database that `downstack rocksdb fill` made"
+    );
+    let keys = Survey::new(&place.folder, &column)?.sample_keys(SAMPLE_KEYS, 0);
+    ensure!(!keys.is_empty(), "the column family has no tables to read");
+    Ok(Rows::Sampled(keys))
+}
+
+impl Run {
+    /// Returns the number of operations, and the latencies of their gets.
+    fn keep_busy(
+        &self,
+        time: Duration,
+        with_writes: bool,
+        get: &(impl Fn(&[u8]) -> Result<()> + Sync),
+    ) -> Result<(u64, Histogram<u64>)> {
+        let (end, empty) = (Instant::now() + time, Histogram::new_with_max(LATENCY_NANOS_MAX, 3)?);
+        let work = || {
+            let (mut chooser, mut ops, mut latency) = (Chooser::new(&self.rows)?, 0, empty.clone());
+            while ops == 0 || Instant::now() < end {
+                chooser.operate(self.workload, with_writes.then_some(&self.column), |key| {
+                    let started = Instant::now();
+                    get(key)
+                        .map(|()| latency.saturating_record(started.elapsed().as_nanos() as u64))
+                })?;
+                ops += 1;
+            }
+            anyhow::Ok((ops, latency))
+        };
+        std::thread::scope(|scope| {
+            let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, work);
+            let threads = (0..self.depth).map(spawn).collect::<Result<Vec<_>, _>>()?;
+            threads.into_iter().try_fold((0, empty.clone()), |(ops, latency), thread| {
+                let own = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                Ok((ops + own.0, latency + own.1))
+            })
+        })
+    }
+}
+
+type Reading = (Meters, Option<(Traffic, Counts)>);
+
+impl Report {
+    fn new(
+        depth: u16,
+        ops: u64,
+        latency: &Histogram<u64>,
+        before: Reading,
+        after: Reading,
+    ) -> Self {
+        let ours =
+            after.1.zip(before.1).map(|(after, before)| (after.0 - before.0, after.1 - before.1));
+        let ((traffic, counts), (before, after)) = (ours.unwrap_or_default(), (before.0, after.0));
+        let (seconds, gets) = ((after.at - before.at).as_secs_f64(), latency.len());
+        let each = |total: u64| total as f64 / gets.max(1) as f64;
+        let cpu = |(after, before): (Duration, Duration)| {
+            each(after.saturating_sub(before).as_micros() as u64)
+        };
+        let disk_reads = after.disk_reads.saturating_sub(before.disk_reads);
+        let disk_bytes = after.disk_bytes.saturating_sub(before.disk_bytes);
+        Self {
+            ops,
+            gets,
+            seconds,
+            depth,
+            ops_per_second: ops as f64 / seconds,
+            p50_us: latency.value_at_quantile(0.5) as f64 / 1000.0,
+            p99_us: latency.value_at_quantile(0.99) as f64 / 1000.0,
+            reads_per_op: each(counts.blocks_read + disk_reads),
+            round_trips_per_get: each(traffic.round_trips + disk_reads),
+            bytes_per_get: each(traffic.bytes_sent + traffic.bytes_received + disk_bytes),
+            client_cpu_us_per_get: cpu((after.own_cpu, before.own_cpu)),
+            target_cpu_us_per_get: after.target_cpu.zip(before.target_cpu).map(cpu),
+            peak_memory_bytes: meters::peak_memory(),
+            ways: ours.map(|_| counts.into()),
+        }
+    }
+}

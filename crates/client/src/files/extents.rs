@@ -1,0 +1,136 @@
+//! Which filesystems and files have extents that can be trusted, and what those are.
+
+use std::fs::{self, File};
+use std::io;
+
+use downstack_chain::{Extent, FileMap};
+
+use super::{Obstacle, sys};
+
+const EXT4: u32 = 0xef53;
+const XFS: u32 = 0x5846_5342;
+/// Filesystems that users will try, for the message.
+const OTHERS: [(u32, &str); 9] = [
+    (0x9123_683e, "btrfs"),
+    (0xf2f5_2010, "F2FS"),
+    (0x2fc1_2fc1, "ZFS"),
+    (0xca45_1a4e, "bcachefs"),
+    (0x794c_7630, "overlayfs"),
+    (0x0102_1994, "tmpfs"),
+    (0x6969, "NFS"),
+    (0x6573_5546, "FUSE"),
+    (0x0102_1997, "9p"),
+];
+const XFS_REFLINK: u32 = 1 << 20;
+
+/// The inode flags under which a read gives something other than the extents' bytes.
+const INODE_FLAGS: [(u32, &str); 5] = [
+    (0x4, "compressed"),
+    (0x800, "encrypted"),
+    (0x4000, "journalled with its data"),
+    (0x10_0000, "protected by fs-verity"),
+    (0x1000_0000, "stored in its inode"),
+];
+
+const EXTENT_LAST: u32 = 0x1;
+const EXTENT_UNWRITTEN: u32 = 0x800;
+/// Several of a filesystem's blocks, given as one extent.
+const EXTENT_MERGED: u32 = 0x1000;
+/// Mapping gives up after this many, even if they are holes or would join up.
+const RAW_EXTENTS_MAX: usize = 8 * FileMap::EXTENTS_MAX;
+
+/// Checks the kind of filesystem that `file` is on.
+pub(super) fn check_kind(file: &File) -> Result<(), Obstacle> {
+    let refuse = |why: &str| Err(Obstacle::Unsupported(why.into()));
+    match kind_of(file)? {
+        EXT4 => Ok(()),
+        XFS => match sys::xfs_geometry(file).map_err(unreadable)? {
+            found if found.flags & XFS_REFLINK != 0 => refuse(
+                "this XFS has reflink, whose deduplication moves a file's blocks unannounced; \
+                 make it with `mkfs.xfs -m reflink=0`",
+            ),
+            found if found.realtime_blocks != 0 => {
+                refuse("this XFS has a realtime section, which is on another device")
+            }
+            _ => Ok(()),
+        },
+        other => {
+            let name = OTHERS.iter().find(|(magic, _)| *magic == other);
+            let name = name.map_or(format!("of type {other:#x}"), |(_, name)| (*name).into());
+            refuse(&format!("the filesystem is {name}, and only ext4 and XFS are supported"))
+        }
+    }
+}
+
+/// Checks how the filesystem on the block device `name` is mounted.
+pub(super) fn check_mount(file: &File, name: &str) -> Result<(), Obstacle> {
+    if kind_of(file)? != EXT4 {
+        return Ok(());
+    }
+    // Unlike the table of mounts, this has the options that come from the superblock too.
+    let options =
+        fs::read_to_string(format!("/proc/fs/ext4/{name}/options")).map_err(unreadable)?;
+    match options.lines().any(|option| option == "data=journal") {
+        true => Err(Obstacle::Unsupported(
+            "ext4 is mounted with data=journal, so a file's bytes may be only in the journal"
+                .into(),
+        )),
+        false => Ok(()),
+    }
+}
+
+fn kind_of(file: &File) -> Result<u32, Obstacle> {
+    Ok(rustix::fs::fstatfs(file).map_err(|error| unreadable(error.into()))?.f_type as u32)
+}
+
+fn unreadable(error: io::Error) -> Obstacle {
+    Obstacle::Unsupported(format!("the filesystem cannot be examined: {error}"))
+}
+
+/// The size and extents of a leased file, whose filesystem starts at `start` on the namespace.
+pub(super) fn of(file: &File, start: u64) -> Result<(u64, Vec<Extent>), Obstacle> {
+    let failed = |error: io::Error| Obstacle::File(format!("the file cannot be mapped: {error}"));
+    let flags = rustix::fs::ioctl_getflags(file).map_err(|error| failed(error.into()))?.bits();
+    if let Some((_, what)) = INODE_FLAGS.iter().find(|(flag, _)| flags & flag != 0) {
+        return Err(Obstacle::File(format!("the file is {what}")));
+    }
+    let size = file.metadata().map_err(failed)?.len();
+    let (mut extents, mut covered, mut seen) = (Vec::new(), 0, 0);
+    while covered < size {
+        let found = sys::extents(file, covered..size).map_err(failed)?;
+        seen += found.len();
+        for raw in &found {
+            if raw.flags & !(EXTENT_LAST | EXTENT_UNWRITTEN | EXTENT_MERGED) != 0 {
+                let flags = raw.flags;
+                return Err(Obstacle::File(format!("an extent has FIEMAP flags {flags:#x}")));
+            }
+            let (from, to) = (raw.logical.max(covered), (raw.logical + raw.len).min(size));
+            // Space that was allocated and never written reads as zeros, as a hole does.
+            if raw.flags & EXTENT_UNWRITTEN == 0 && from < to {
+                let disk_offset = start + raw.physical + (from - raw.logical);
+                append(&mut extents, Extent { file_offset: from, disk_offset, len: to - from });
+            }
+            covered = covered.max(to);
+        }
+        if extents.len() > FileMap::EXTENTS_MAX || seen > RAW_EXTENTS_MAX {
+            let limit = FileMap::EXTENTS_MAX;
+            return Err(Obstacle::File(format!("the file has more than {limit} extents")));
+        }
+        if found.last().is_none_or(|last| last.flags & EXTENT_LAST != 0) {
+            break;
+        }
+    }
+    Ok((size, extents))
+}
+
+fn append(extents: &mut Vec<Extent>, next: Extent) {
+    match extents.last_mut() {
+        Some(last)
+            if last.file_offset + last.len == next.file_offset
+                && last.disk_offset + last.len == next.disk_offset =>
+        {
+            last.len += next.len;
+        }
+        _ => extents.push(next),
+    }
+}

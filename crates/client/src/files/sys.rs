@@ -1,0 +1,186 @@
+//! The system calls of files that rustix has no safe form of. The structures are those of the
+//! kernel's `fiemap.h`, `loop.h`, `fcntl.h` and `xfs_fs.h`.
+
+#![expect(unsafe_code, reason = "this module is the crate's system calls")]
+
+use std::ffi::c_void;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use rustix::ioctl::{self, Getter, Opcode, Updater, opcode};
+use rustix::mm::{MapFlags, ProtFlags};
+use rustix::thread::Pid;
+
+/// How many extents one FIEMAP returns.
+const EXTENTS_AT_ONCE: usize = 256;
+/// How many pages one mincore looks at.
+const PAGES_AT_ONCE: usize = 128;
+
+fn checked(result: i32) -> io::Result<i32> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+fn control(file: &File, command: i32, argument: i32) -> io::Result<i32> {
+    // SAFETY: every command that this module passes takes a number, or nothing.
+    checked(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })
+}
+
+/// Takes a read lease, whose break sends `signal` to `thread` alone.
+///
+/// The end of a lease resets both, so they are set each time. Otherwise the next break would send
+/// SIGIO to the whole process, which kills it.
+pub(super) fn lease(file: &File, thread: Pid, signal: i32) -> io::Result<()> {
+    const F_SETSIG: i32 = 10;
+    const F_SETOWN_EX: i32 = 15;
+    const F_OWNER_TID: i32 = 0;
+    let owner = [F_OWNER_TID, thread.as_raw_nonzero().get()];
+    // SAFETY: `struct f_owner_ex` is two ints, and the kernel only reads it.
+    checked(unsafe { libc::fcntl(file.as_raw_fd(), F_SETOWN_EX, owner.as_ptr()) })?;
+    control(file, F_SETSIG, signal)?;
+    control(file, libc::F_SETLEASE, libc::F_RDLCK).map(drop)
+}
+
+/// Ends the lease, if there is one.
+pub(super) fn end_lease(file: &File) {
+    drop(control(file, libc::F_SETLEASE, libc::F_UNLCK));
+}
+
+/// Whether there is a read lease that nobody is waiting to break.
+#[inline]
+pub(super) fn has_lease(file: &File) -> bool {
+    control(file, libc::F_GETLEASE, 0).is_ok_and(|kind| kind == libc::F_RDLCK)
+}
+
+pub(super) fn signal_descriptor(signals: &libc::sigset_t) -> io::Result<OwnedFd> {
+    // SAFETY: the set is valid, and the new descriptor belongs to nothing else.
+    unsafe {
+        let descriptor = libc::signalfd(-1, signals, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK);
+        Ok(OwnedFd::from_raw_fd(checked(descriptor)?))
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct RawExtent {
+    pub(super) logical: u64,
+    pub(super) physical: u64,
+    pub(super) len: u64,
+    reserved: [u64; 2],
+    pub(super) flags: u32,
+    more_reserved: [u32; 3],
+}
+
+#[repr(C)]
+struct Fiemap<const N: usize> {
+    start: u64,
+    len: u64,
+    flags: u32,
+    mapped: u32,
+    room: u32,
+    reserved: u32,
+    extents: [RawExtent; N],
+}
+
+const _: () = assert!(size_of::<RawExtent>() == 56 && size_of::<Fiemap<0>>() == 32);
+
+/// The first extents of `range`, after the file has been written back. Without that they could
+/// still hold its old bytes.
+pub(super) fn extents(file: &File, range: Range<u64>) -> io::Result<Vec<RawExtent>> {
+    const FS_IOC_FIEMAP: Opcode = opcode::read_write::<Fiemap<0>>(b'f', 11);
+    const FIEMAP_FLAG_SYNC: u32 = 1;
+    let mut map = Fiemap {
+        start: range.start,
+        len: range.end - range.start,
+        flags: FIEMAP_FLAG_SYNC,
+        mapped: 0,
+        room: EXTENTS_AT_ONCE as u32,
+        reserved: 0,
+        extents: [RawExtent::default(); EXTENTS_AT_ONCE],
+    };
+    // SAFETY: this is `struct fiemap`, with room for as many extents as it says.
+    unsafe { ioctl::ioctl(file, Updater::<FS_IOC_FIEMAP, _>::new(&mut map)) }?;
+    Ok(map.extents.into_iter().take(map.mapped as usize).collect())
+}
+
+/// `struct xfs_fsop_geom_v1`.
+#[repr(C)]
+pub(super) struct XfsGeometry {
+    sizes: [u32; 8],
+    data_blocks: u64,
+    pub(super) realtime_blocks: u64,
+    others: [u32; 11],
+    pub(super) flags: u32,
+    sectors: [u32; 3],
+}
+
+const _: () = assert!(std::mem::offset_of!(XfsGeometry, flags) == 92);
+
+pub(super) fn xfs_geometry(file: &File) -> io::Result<XfsGeometry> {
+    const XFS_IOC_FSGEOMETRY_V1: Opcode = opcode::read::<XfsGeometry>(b'X', 100);
+    // SAFETY: the opcode carries the structure's size, and XFS fills all of it.
+    Ok(unsafe { ioctl::ioctl(file, Getter::<XFS_IOC_FSGEOMETRY_V1, XfsGeometry>::new()) }?)
+}
+
+/// `struct loop_info64`.
+#[repr(C)]
+pub(super) struct LoopStatus {
+    /// These three are the backing file's `st_dev`, `st_ino` and `st_rdev`.
+    pub(super) device: u64,
+    pub(super) inode: u64,
+    pub(super) represented_device: u64,
+    rest: [u64; 26],
+}
+
+const _: () = assert!(size_of::<LoopStatus>() == 232);
+
+/// `device` must be a loop device.
+pub(super) fn loop_status(device: &File) -> io::Result<LoopStatus> {
+    const LOOP_GET_STATUS64: Opcode = 0x4c05;
+    // SAFETY: on a loop device this opcode fills that structure.
+    Ok(unsafe { ioctl::ioctl(device, Getter::<LOOP_GET_STATUS64, LoopStatus>::new()) }?)
+}
+
+/// A mapping that cannot be touched, for asking what the page cache has of a file. A read with
+/// RWF_NOWAIT would tell too, but it starts reading what is missing.
+#[derive(Debug)]
+pub(super) struct Residence {
+    address: usize,
+    len: usize,
+}
+
+impl Residence {
+    pub(super) fn of(file: &File, size: u64) -> Option<Self> {
+        let (len, anywhere) = (usize::try_from(size).ok()?, std::ptr::null_mut());
+        // SAFETY: a new mapping, at an address of the kernel's choice, changes no other.
+        let mapped = unsafe {
+            rustix::mm::mmap(anywhere, len, ProtFlags::empty(), MapFlags::SHARED, file, 0)
+        };
+        Some(Self { address: mapped.ok()?.addr(), len })
+    }
+
+    fn at(&self, offset: usize) -> *mut c_void {
+        std::ptr::without_provenance_mut(self.address + offset)
+    }
+
+    /// Whether every page of `range` is in the page cache.
+    pub(super) fn has(&self, range: Range<u64>) -> bool {
+        let page = rustix::param::page_size();
+        let (start, end) = (range.start as usize & !(page - 1), range.end as usize);
+        range.end <= self.len as u64
+            && (start..end).step_by(PAGES_AT_ONCE * page).all(|from| {
+                let (len, mut pages) = ((end - from).min(PAGES_AT_ONCE * page), [0; PAGES_AT_ONCE]);
+                // SAFETY: the kernel writes a byte for each page, and there is room for them.
+                let result = unsafe { libc::mincore(self.at(from), len, pages.as_mut_ptr()) };
+                result == 0 && pages[..len.div_ceil(page)].iter().all(|state| state & 1 != 0)
+            })
+    }
+}
+
+impl Drop for Residence {
+    fn drop(&mut self) {
+        // SAFETY: this is our own mapping, and nothing points into it.
+        let _ = unsafe { rustix::mm::munmap(self.at(0), self.len) };
+    }
+}

@@ -1,0 +1,42 @@
+//! Pushdown reads for an unmodified RocksDB, which the application opens and goes on writing.
+//!
+//! A get that misses RocksDB's caches costs one round trip, however many tables it must look in.
+//! Anything in doubt is answered by RocksDB's own Get. This crate links no RocksDB: the application
+//! gives it its own, as a [`Source`] for each column family.
+//!
+//! ```no_run
+//! use downstack_rocksdb::{Options, Reader, Source};
+//!
+//! # fn example<S: Source>(source: S) -> Result<(), downstack_rocksdb::Error> {
+//! let reader = Reader::open("/mnt/data/db", &Options::default())?;
+//! let family = reader.family(source);
+//! if let Some(why) = family.obstacle() {
+//!     eprintln!("every get goes to RocksDB: {why}");
+//! }
+//! let value = family.get(b"key");
+//! # Ok(()) }
+//! ```
+//!
+//! `examples/rust` has a [`Source`] for the `rocksdb` crate, and docs/rocksdb.md the method.
+
+mod cache;
+mod counts;
+mod family;
+mod format;
+#[doc(hidden)]
+pub mod library;
+mod options_file;
+mod plan;
+mod reader;
+mod source;
+#[doc(hidden)]
+pub mod survey;
+mod table;
+mod view;
+
+pub use counts::{Counts, Fallback};
+pub use downstack_client::Error;
+pub use downstack_client::files::AttachOptions;
+pub use family::Family;
+pub use reader::{Options, Reader};
+pub use source::{LiveTable, Source, Tier};

@@ -1,0 +1,198 @@
+//! The functions of `rocksdb/c.h` that are used. Each has been the same from 7.8 to 11.8.
+
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::path::Path;
+
+use super::Status;
+
+/// One of RocksDB's opaque objects.
+pub(super) type P = *mut c_void;
+pub(super) type Text = *const c_char;
+pub(super) type Bytes = *const u8;
+type Failure = *mut Text;
+
+/// The major releases whose libraries are looked for, and the most minor ones of each.
+const MAJORS: std::ops::RangeInclusive<u32> = 7..=13;
+const MINORS_MAX: u32 = 12;
+
+macro_rules! functions {
+    ($($name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
+        /// A shared library of RocksDB 7.8 or later. It stays loaded, since its threads never end.
+        #[derive(Debug)]
+        #[expect(non_snake_case, reason = "the names are RocksDB's")]
+        pub struct Library {
+            $(pub(super) $name: unsafe extern "C" fn($($argument: $type),*) $(-> $result)?,)*
+        }
+
+        fn resolve(library: &'static libloading::Library) -> Result<Library, &'static str> {
+            Ok(Library {$($name: {
+                let name = concat!("rocksdb_", stringify!($name));
+                // SAFETY: this is the function's signature in `rocksdb/c.h`.
+                *unsafe { library.get(name) }.map_err(|_| name)?
+            },)*})
+        }
+    };
+}
+
+functions! {
+    free(pointer: P);
+    options_create() -> P;
+    options_destroy(options: P);
+    get_options_from_string(base: P, text: Text, options: P, error: Failure);
+    options_set_use_direct_reads(options: P, on: u8);
+    options_set_use_direct_io_for_flush_and_compaction(options: P, on: u8);
+    create_default_env() -> P;
+    env_destroy(env: P);
+    cache_create_lru(bytes: usize) -> P;
+    cache_destroy(cache: P);
+    load_latest_options(
+        path: Text, env: P, ignore_unknown: bool, cache: P, options: *mut P, count: *mut usize,
+        names: *mut *mut Text, each: *mut *mut P, error: Failure
+    );
+    load_latest_options_destroy(options: P, names: *mut Text, each: *mut P, count: usize);
+    open_column_families(
+        options: P, path: Text, count: c_int, names: *const Text, each: *const P, handles: *mut P,
+        error: Failure
+    ) -> P;
+    open_for_read_only_column_families(
+        options: P, path: Text, count: c_int, names: *const Text, each: *const P, handles: *mut P,
+        refuse_log: u8, error: Failure
+    ) -> P;
+    column_family_handle_destroy(handle: P);
+    close(db: P);
+    readoptions_create() -> P;
+    readoptions_destroy(options: P);
+    readoptions_set_read_tier(options: P, tier: c_int);
+    readoptions_set_snapshot(options: P, snapshot: P);
+    writeoptions_create() -> P;
+    writeoptions_destroy(options: P);
+    writeoptions_disable_WAL(options: P, disable: c_int);
+    get_cf(
+        db: P, options: P, handle: P, key: Bytes, key_len: usize, len: *mut usize, error: Failure
+    ) -> Bytes;
+    multi_get_cf(
+        db: P, options: P, handles: *const P, count: usize, keys: *const Bytes,
+        key_lens: *const usize, values: *mut Bytes, lens: *mut usize, errors: Failure
+    );
+    property_int_cf(db: P, handle: P, name: Text, value: *mut u64) -> c_int;
+    get_column_family_metadata_cf(db: P, handle: P) -> P;
+    column_family_metadata_destroy(family: P);
+    column_family_metadata_get_level_count(family: P) -> usize;
+    column_family_metadata_get_level_metadata(family: P, index: usize) -> P;
+    level_metadata_destroy(level: P);
+    level_metadata_get_file_count(level: P) -> usize;
+    level_metadata_get_sst_file_metadata(level: P, index: usize) -> P;
+    sst_file_metadata_destroy(file: P);
+    sst_file_metadata_get_relative_filename(file: P) -> Text;
+    sst_file_metadata_get_size(file: P) -> u64;
+    sst_file_metadata_get_smallestkey(file: P, len: *mut usize) -> Bytes;
+    sst_file_metadata_get_largestkey(file: P, len: *mut usize) -> Bytes;
+    writebatch_create() -> P;
+    writebatch_destroy(batch: P);
+    writebatch_put_cf(batch: P, handle: P, key: Bytes, key_len: usize, value: Bytes, len: usize);
+    writebatch_merge_cf(batch: P, handle: P, key: Bytes, key_len: usize, value: Bytes, len: usize);
+    writebatch_delete_cf(batch: P, handle: P, key: Bytes, key_len: usize);
+    writebatch_singledelete_cf(batch: P, handle: P, key: Bytes, key_len: usize);
+    writebatch_delete_range_cf(
+        batch: P, handle: P, start: Bytes, start_len: usize, end: Bytes, end_len: usize
+    );
+    write(db: P, options: P, batch: P, error: Failure);
+    flushoptions_create() -> P;
+    flushoptions_destroy(options: P);
+    flush_cf(db: P, options: P, handle: P, error: Failure);
+    compact_range_cf(db: P, handle: P, start: Bytes, start_len: usize, end: Bytes, end_len: usize);
+    create_snapshot(db: P) -> P;
+    release_snapshot(db: P, snapshot: P);
+    envoptions_create() -> P;
+    envoptions_destroy(options: P);
+    sstfilewriter_create(env_options: P, options: P) -> P;
+    sstfilewriter_destroy(writer: P);
+    sstfilewriter_open(writer: P, path: Text, error: Failure);
+    sstfilewriter_put(
+        writer: P, key: Bytes, key_len: usize, value: Bytes, len: usize, error: Failure
+    );
+    sstfilewriter_finish(writer: P, error: Failure);
+    ingestexternalfileoptions_create() -> P;
+    ingestexternalfileoptions_destroy(options: P);
+    ingest_external_file_cf(
+        db: P, handle: P, paths: *const Text, count: usize, options: P, error: Failure
+    );
+}
+
+impl Library {
+    /// Loads the library at `path`, which runs its code, or else the system's.
+    pub fn load(path: Option<&Path>) -> Result<&'static Self, Status> {
+        // SAFETY: loading RocksDB runs only its own static constructors.
+        let open = |name: &OsStr| unsafe { libloading::Library::new(name) };
+        let library = match path {
+            Some(path) => open(path.as_os_str()).map_err(|error| {
+                let cause = std::error::Error::source(&error).map(ToString::to_string);
+                Status(format!("cannot load RocksDB: {}", cause.unwrap_or(error.to_string())))
+            })?,
+            None => names().find_map(|name| open(name.as_ref()).ok()).ok_or(Status(
+                "no librocksdb.so was found; install RocksDB, or name it with --library".into(),
+            ))?,
+        };
+        let missing =
+            |name| Status(format!("the library is not RocksDB 7.8 or later: it has no {name}"));
+        Ok(Box::leak(Box::new(resolve(Box::leak(Box::new(library))).map_err(missing)?)))
+    }
+
+    /// Makes a call that reports failure through its last argument.
+    pub(super) fn checked<T>(&self, call: impl FnOnce(Failure) -> T) -> Result<T, Status> {
+        let mut error = std::ptr::null();
+        let result = call(&raw mut error);
+        // SAFETY: RocksDB leaves it null, or sets it to a string of its own allocation.
+        unsafe { self.take_text(error) }.map_or(Ok(result), |text| Err(Status(text)))
+    }
+
+    /// # Safety
+    /// `text` is null, or a string that RocksDB has allocated for the caller.
+    pub(super) unsafe fn take_text(&self, text: Text) -> Option<String> {
+        // SAFETY: the caller's promise.
+        let len = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.count_bytes())?;
+        // SAFETY: the same.
+        let bytes = unsafe { self.take(text.cast(), len) }?;
+        Some(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// # Safety
+    /// `bytes` is null, or `len` bytes that RocksDB has allocated for the caller.
+    pub(super) unsafe fn take(&self, bytes: Bytes, len: usize) -> Option<Vec<u8>> {
+        // SAFETY: the caller's promise. They are copied before they are freed.
+        (!bytes.is_null()).then(|| unsafe {
+            let copy = std::slice::from_raw_parts(bytes, len).to_vec();
+            (self.free)(bytes.cast_mut().cast());
+            copy
+        })
+    }
+}
+
+/// Without the development package there is no name that lacks a version.
+fn names() -> impl Iterator<Item = String> {
+    let of_major = |major| {
+        let minors = (0..=MINORS_MAX).rev().map(move |minor| format!(".{major}.{minor}"));
+        [format!(".{major}")].into_iter().chain(minors)
+    };
+    let versions = [String::new()].into_iter().chain(MAJORS.rev().flat_map(of_major));
+    versions.map(|version| format!("librocksdb.so{version}"))
+}
+
+/// One of RocksDB's objects, and the function that destroys it.
+#[derive(Debug)]
+pub(super) struct Owned(pub(super) P, unsafe extern "C" fn(P));
+
+impl Owned {
+    /// # Safety
+    /// `destroy` is the right function for `object`, which nothing else destroys.
+    pub(super) unsafe fn new(object: P, destroy: unsafe extern "C" fn(P)) -> Self {
+        Self(object, destroy)
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the promise made to `new`.
+        unsafe { (self.1)(self.0) }
+    }
+}

@@ -1,0 +1,59 @@
+//! The application's own RocksDB.
+
+/// How far a read may go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// An ordinary read, with no snapshot.
+    All,
+    /// The same with `read_tier` set to `kBlockCacheTier`.
+    Cache,
+}
+
+/// One table file of a column family.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LiveTable {
+    /// Its name in the database's folder, such as `000042.sst`. A leading slash is ignored.
+    pub name: String,
+    /// Its level.
+    pub level: u32,
+    /// Its size in bytes.
+    pub size: u64,
+    /// Its smallest user key.
+    pub smallest: Vec<u8>,
+    /// Its largest.
+    pub largest: Vec<u8>,
+}
+
+/// One column family of an open database.
+///
+/// [`Source::super_version`] and [`Source::tables`] are also called from a background thread, until
+/// the [`crate::Family`] is dropped.
+pub trait Source: Send + Sync + 'static {
+    /// RocksDB's status.
+    type Error;
+
+    /// The column family's name.
+    fn name(&self) -> String;
+
+    /// `Get`.
+    fn get(&self, key: &[u8], tier: Tier) -> Result<Option<Vec<u8>>, Self::Error>;
+
+    /// `MultiGet`: an ordinary read, with one result for each key.
+    fn multi_get(&self, keys: &[&[u8]]) -> Vec<Result<Option<Vec<u8>>, Self::Error>>;
+
+    /// A `Get` of [`Tier::Cache`] for each key, all under one new snapshot.
+    ///
+    /// `MultiGet` will not do. With that tier it may read the disk all the same, and it gives
+    /// Incomplete for a key that a range deletion in the memtable covers.
+    fn get_each_cached(&self, keys: &[&[u8]]) -> Vec<Result<Option<Vec<u8>>, Self::Error>>;
+
+    /// `Status::IsIncomplete`.
+    fn is_incomplete(error: &Self::Error) -> bool;
+
+    /// The property `rocksdb.current-super-version-number`.
+    fn super_version(&self) -> Option<u64>;
+
+    /// Every table, in the order of `GetColumnFamilyMetaData` or `GetLiveFilesMetaData`, which in
+    /// level 0 is the order of search. `None` if they cannot be listed.
+    fn tables(&self) -> Option<Vec<LiveTable>>;
+}

@@ -1,0 +1,93 @@
+//! A column family's tables under one super version.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use downstack_client::files::Filesystem;
+
+use crate::LiveTable;
+use crate::format::Unusable;
+use crate::table::Table;
+
+/// It never changes. While RocksDB's super version is `version`, these are all its tables.
+#[derive(Default)]
+pub(crate) struct View {
+    /// `None` before the first listing.
+    pub(crate) version: Option<u64>,
+    /// Newest first. The tables of a run are in key order and overlap in one key at most. Each
+    /// table of level 0 is a run.
+    runs: Vec<Vec<Slot>>,
+}
+
+pub(crate) struct Slot {
+    pub(crate) listed: LiveTable,
+    /// `None` if too many tables are open.
+    pub(crate) table: Option<Result<Arc<Table>, Unusable>>,
+}
+
+impl Slot {
+    #[inline]
+    pub(crate) fn open(&self) -> Option<&Arc<Table>> {
+        self.table.as_ref()?.as_ref().ok()
+    }
+}
+
+impl View {
+    /// The view that follows this one, with at most `room` tables open: the newest, since the
+    /// most gets pass through them. It shares the tables that both have.
+    pub(crate) fn next(
+        &self,
+        version: u64,
+        mut tables: Vec<LiveTable>,
+        (filesystem, folder): (&Filesystem, &Path),
+        mut room: usize,
+    ) -> Self {
+        let known: HashMap<_, _> = self.slots().map(|it| (&it.listed.name, &it.table)).collect();
+        tables.sort_by_key(|listed| listed.level);
+        let mut runs: Vec<Vec<Slot>> = Vec::new();
+        for listed in tables {
+            let table = (room > 0).then(|| match known.get(&listed.name) {
+                Some(Some(Err(Unusable::Unreadable(_))) | None) | None => {
+                    Table::open(filesystem, folder, &listed).map(Arc::new)
+                }
+                Some(Some(table)) => table.clone(),
+            });
+            let slot = Slot { listed, table };
+            room -= usize::from(slot.open().is_some());
+            let continues = |run: &&mut Vec<Slot>| {
+                run.last().is_some_and(|Slot { listed: last, .. }| {
+                    (last.level, last.level > 0) == (slot.listed.level, true)
+                        && last.largest <= slot.listed.smallest
+                })
+            };
+            match runs.last_mut().filter(continues) {
+                Some(run) => run.push(slot),
+                None => runs.push(vec![slot]),
+            }
+        }
+        Self { version: Some(version), runs }
+    }
+
+    pub(crate) fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.runs.iter().flatten()
+    }
+
+    pub(crate) fn open_tables(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.slots().filter_map(Slot::open)
+    }
+
+    /// Whether listing the same tables again could open more of them.
+    pub(crate) fn has_gaps(&self) -> bool {
+        self.slots().any(|slot| matches!(slot.table, Some(Err(Unusable::Unreadable(_)))))
+    }
+
+    /// The tables whose range has `key`, in the order in which RocksDB searches them.
+    #[inline]
+    pub(crate) fn candidates<'a>(&'a self, key: &[u8]) -> impl Iterator<Item = &'a Slot> {
+        self.runs.iter().flat_map(move |run| {
+            let first = run.partition_point(|slot| &slot.listed.largest[..] < key);
+            run[first..].iter().take_while(move |slot| &slot.listed.smallest[..] <= key)
+        })
+    }
+}

@@ -1,0 +1,108 @@
+//! `downstack rocksdb`.
+
+use std::fs;
+use std::path::Path;
+
+use downstack_rocksdb::library::Change;
+use downstack_tests::downstack;
+use serde_json::{Value, json};
+
+use super::{Site, spread};
+
+fn contents(folder: &Path) -> Vec<impl PartialEq + use<>> {
+    let mut paths: Vec<_> =
+        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    paths.sort();
+    let describe =
+        |path| (fs::read(&path).unwrap(), fs::metadata(&path).unwrap().modified().unwrap(), path);
+    paths.into_iter().map(describe).collect()
+}
+
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn check_get_verify_and_bench_read_a_database_in_use_and_change_nothing() {
+    let site = Site::new();
+    let db = site.create("", "", &["a #b", "empty"]);
+    let other = db.database.column("a #b").unwrap();
+    spread(&db.column, 9000, 3);
+    other.write(&[Change::Put(b"pear", b"green")]).and_then(|()| other.flush()).unwrap();
+    db.column.write(&[Change::Put(b"fig", b"ripe")]).unwrap();
+    let (folder, url) = (db.folder.display().to_string(), db.url.clone());
+    drop((db, other));
+    let before = contents(folder.as_ref());
+    let run = |words: &str| downstack(&format!("rocksdb {words}"), b"");
+
+    let report = run(&format!("check {folder} --json")).json();
+    let families = report["column_families"].as_array().unwrap();
+    assert!(families.len() == 3 && families.iter().all(|it| it["eligible"] == true), "{report}");
+    // A third of the keys are in each of three tables.
+    assert!((0.9..1.1).contains(&families[0]["round_trips_saved"].as_f64().unwrap()), "{report}");
+    assert_eq!(
+        (&families[1]["name"], &families[1]["round_trips_saved"]),
+        (&json!("a #b"), &json!(0.0))
+    );
+    assert_eq!(report["filesystem_obstacle"], Value::Null);
+
+    let ran = run(&format!("get {url} {folder} fig plum"));
+    assert_eq!((ran.code, &*ran.out, &*ran.err), (Some(1), "ripe\n", "not found: \"plum\"\n"));
+    let ran = run(&format!("get {folder} fig"));
+    assert!(ran.err.contains("URL must be given") && ran.success() == "ripe\n");
+
+    let report = run(&format!("verify {url} {folder} --keys 600 --json")).json();
+    assert!(
+        report["mismatches"] == 0 && report["fallbacks"] == 0 && report["keys"] == 600,
+        "{report}"
+    );
+    assert!(report["pushed_down"].as_u64().unwrap() > 500, "{report}");
+
+    let bench = |more: &str| {
+        run(&format!(
+            "bench {url} {folder} --seconds 0.2 --warm-up 0.01 --block-cache 1 --json {more}"
+        ))
+    };
+    let report = bench("--sampling 0").json();
+    assert!(
+        report["round_trips_per_get"].as_f64().unwrap() < 1.05 && report["fallbacks"] == 0,
+        "{report}"
+    );
+    assert!(bench("--plain").json()["round_trips_per_get"].as_f64().unwrap() > 1.5);
+    bench("--workload a").fails_with("downstack rocksdb fill");
+    bench("--sampling 2").fails_with("sampling");
+    run(&format!("fill {folder}")).fails_with("not empty");
+    run(&format!("verify {url} {folder} --family none")).fails_with("no column family");
+    run(&format!("check {}", site.mounted.path("").display())).fails_with("no OPTIONS file");
+    assert!(contents(folder.as_ref()) == before);
+}
+
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn check_names_the_option_that_is_in_the_way_even_without_a_library() {
+    let site = Site::new();
+    let db = site.create("merge_operator=StringAppendOperator", "", &[]);
+    let ran = downstack(&format!("rocksdb check {} --library /dev/null", db.folder.display()), b"");
+    assert!(
+        ran.code == Some(1) && ran.out.contains("not eligible\n  merge_operator is"),
+        "{ran:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn every_workload_runs_on_a_database_that_fill_has_made() {
+    let site = Site::new();
+    let (folder, url) = (site.mounted.path("db").display().to_string(), site.mounted.served.url());
+    downstack(&format!("rocksdb fill {folder} --keys 5000"), b"").success();
+    for (workload, gets) in [("a", 0.5), ("b", 0.95), ("c", 1.0), ("d", 0.95), ("f", 1.0)] {
+        let words = format!(
+            "--workload {workload} --seconds 0.5 --warm-up 0.01 --block-cache 1 --depth 2 --json"
+        );
+        let report = downstack(&format!("rocksdb bench {url} {folder} {words}"), b"").json();
+        let number = |name: &str| report[name].as_f64().unwrap();
+        let deviation = (gets * (1.0 - gets) / number("ops")).sqrt();
+        assert!(
+            (number("gets") / number("ops") - gets).abs() <= 5.0 * deviation,
+            "{workload}: {report}"
+        );
+        assert!(number("pushed_down") > 0.0, "{workload}: {report}");
+    }
+}

@@ -1,0 +1,260 @@
+//! Gets that race every kind of write. A history of the writes judges each answer.
+
+use std::ops::RangeInclusive;
+use std::sync::RwLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+use downstack_rocksdb::library::{Change, Column};
+use downstack_rocksdb::{Counts, Fallback, Family, Source, Tier};
+use fastrand::Rng;
+
+use super::{Db, IS_NEW, Site, compare, noise, value};
+
+const KEYS: usize = 1500;
+const LEVEL_0_TABLES: usize = 30;
+const WRITES: u64 = 120;
+/// The writer waits for this many gets between two writes.
+const GETS_PER_WRITE: u64 = 12;
+const COMPRESSIONS: [&str; 5] =
+    ["kNoCompression", "kSnappyCompression", "kLZ4Compression", "kLZ4HCCompression", "kZSTD"];
+const INDEXES: [&str; 4] =
+    ["kBinarySearch", "kHashSearch", "kTwoLevelIndexSearch", "kBinarySearchWithFirstKey"];
+
+type Value = Option<Vec<u8>>;
+
+struct World<'a> {
+    db: &'a Db,
+    /// Sorted. Many are prefixes of others, and they have NUL and 0xff bytes.
+    keys: Vec<Vec<u8>>,
+    /// For each key, the number of each write to it and the value after that.
+    history: RwLock<Vec<Vec<(u64, Value)>>>,
+    /// The last write that has begun, and the last that has returned.
+    begun: AtomicU64,
+    returned: AtomicU64,
+    gets: AtomicU64,
+    stop: AtomicBool,
+}
+
+/// Stops the other threads, also when this one panics.
+struct Stop<'a>(&'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+fn any_value(random: &mut Rng) -> Vec<u8> {
+    match random.u32(..2000) {
+        0 => value(random.u64(..), 1 << 20),
+        1 => noise(random.u64(..), 1 << 20),
+        2..8 => value(random.u64(..), random.usize(..200_000)),
+        8..60 => Vec::new(),
+        _ => value(random.u64(..), random.usize(1..300)),
+    }
+}
+
+impl<'a> World<'a> {
+    fn new(db: &'a Db, random: &mut Rng) -> Self {
+        let mut keys = std::collections::BTreeSet::from([Vec::new()]);
+        while keys.len() < KEYS {
+            let len = random.usize(1..14);
+            keys.insert((0..len).map(|_| [0, 0, 1, b'k', 0xff][random.usize(..5)]).collect());
+        }
+        let (begun, returned, gets, stop) = Default::default();
+        let history = vec![vec![(0, None)]; KEYS].into();
+        Self { db, keys: keys.into_iter().collect(), history, begun, returned, gets, stop }
+    }
+
+    /// Records what a write will do, and has `write` do it.
+    fn record(&self, effects: &[(usize, Value)], write: impl FnOnce(&Column)) {
+        let number = self.begun.load(SeqCst) + 1;
+        let mut history = self.history.write().unwrap();
+        effects.iter().for_each(|(key, value)| history[*key].push((number, value.clone())));
+        drop(history);
+        self.begun.store(number, SeqCst);
+        write(&self.db.column);
+        self.returned.store(number, SeqCst);
+    }
+
+    fn write_batch(&self, effects: &[(usize, Value)]) {
+        let change = |(key, value): &'_ (usize, Value)| (&self.keys[*key][..], value.clone());
+        let rows: Vec<_> = effects.iter().map(change).collect();
+        let changes = rows.iter().map(|(key, value)| match value {
+            Some(value) => Change::Put(key, value),
+            None => Change::Delete(key),
+        });
+        self.record(effects, |column| column.write(&changes.collect::<Vec<_>>()).unwrap());
+    }
+
+    fn write_any(&self, random: &mut Rng, options: &str) {
+        let first = random.usize(..KEYS - 20);
+        let neighbours = first..first + random.usize(1..20);
+        match random.u8(..40) {
+            0 => {
+                let range = [Change::DeleteRange(&self.keys[first], &self.keys[neighbours.end])];
+                let effects: Vec<_> = neighbours.map(|key| (key, None)).collect();
+                self.record(&effects, |column| column.write(&range).unwrap());
+            }
+            1 => {
+                let effects: Vec<_> =
+                    neighbours.map(|key| (key, Some(any_value(random)))).collect();
+                let rows = effects
+                    .iter()
+                    .map(|(key, value)| (&self.keys[*key][..], &value.as_ref().unwrap()[..]));
+                let path = self.db.folder.with_extension("sst");
+                self.record(&effects, |column| column.ingest(&path, options, rows).unwrap());
+            }
+            _ => {
+                let keys = neighbours
+                    .step_by(4)
+                    .chain([0, KEYS - 1].into_iter().filter(|&it| it != first));
+                let effect = |key| (key, (random.u8(..4) > 0).then(|| any_value(random)));
+                self.write_batch(&keys.map(effect).collect::<Vec<_>>());
+            }
+        }
+    }
+
+    /// The answers must all have held after one of the writes in `window`.
+    fn judge(&self, keys: &[usize], answers: &[Value], mut window: RangeInclusive<u64>) -> bool {
+        let history = self.history.read().unwrap();
+        let held =
+            |key: usize, number| history[key].iter().rfind(|it| it.0 <= number).map(|it| &it.1);
+        window.any(|number| {
+            keys.iter().zip(answers).all(|(&key, answer)| held(key, number) == Some(answer))
+        })
+    }
+
+    fn read_until_stopped(&self, family: &Family<Column>, mut random: Rng) {
+        let _stop = Stop(&self.stop);
+        while !self.stop.load(SeqCst) {
+            let first = random.usize(..KEYS - 8);
+            let keys =
+                if random.u8(..4) == 0 { vec![first, first + 4, first + 8] } else { vec![first] };
+            let before = self.returned.load(SeqCst);
+            let answers = match &keys.iter().map(|&key| &self.keys[key]).collect::<Vec<_>>()[..] {
+                [only] => vec![family.get(only).unwrap()],
+                many => family.multi_get(many).into_iter().map(Result::unwrap).collect(),
+            };
+            let own = self.db.column.get(&self.keys[first], Tier::All).unwrap();
+            let window = before..=self.begun.load(SeqCst);
+            assert!(self.judge(&[first], &[own], window.clone()), "the history is wrong");
+            assert!(self.judge(&keys, &answers, window), "keys {keys:?} never had those values");
+            self.gets.fetch_add(1, SeqCst);
+        }
+    }
+
+    fn await_gets(&self, count: u64) {
+        let goal = self.gets.load(SeqCst) + count;
+        while self.gets.load(SeqCst) < goal && !self.stop.load(SeqCst) {
+            std::thread::sleep(std::time::Duration::from_micros(500));
+        }
+    }
+
+    fn maintain_until_stopped(&self, mut random: Rng) {
+        let _stop = Stop(&self.stop);
+        while !self.stop.load(SeqCst) {
+            self.await_gets(10 * GETS_PER_WRITE);
+            let first = random.usize(..KEYS - 200);
+            match self.returned.load(SeqCst) > 5 * LEVEL_0_TABLES as u64 + WRITES / 2
+                && random.bool()
+            {
+                true => self.db.column.compact(&self.keys[first], &self.keys[first + 200]),
+                false => self.db.column.flush().unwrap(),
+            }
+        }
+    }
+}
+
+fn race(site: &Site, seed: u64, compression: &str, index: &str) -> Counts {
+    let mut random = Rng::with_seed(seed);
+    let filter =
+        ["", "filter_policy=bloomfilter:4", "filter_policy=bloomfilter:4;partition_filters=true"];
+    let table = format!(
+        "index_type={index};format_version={};block_size=1024;metadata_block_size=256;index_block_restart_interval={};{}",
+        random.u32(2..=if *IS_NEW { 7 } else { 5 }),
+        if index == INDEXES[1] || random.bool() { 1 } else { 16 },
+        filter[random.usize(..if index == INDEXES[2] { 3 } else { 2 })],
+    );
+    let prefixes = if index == INDEXES[1] { "prefix_extractor=capped:2;" } else { "" };
+    let options = format!(
+        "{prefixes}compression={compression};target_file_size_base=32768;level0_file_num_compaction_trigger=38;\
+         level0_slowdown_writes_trigger=99;level0_stop_writes_trigger=99"
+    );
+    println!("seed {seed}: {options};{table}");
+    let db = site.create(&options, &table, &[]);
+    let (world, options) =
+        (World::new(&db, &mut random), format!("{options};block_based_table_factory={{{table}}}"));
+
+    // Under a snapshot, so that a key's versions span blocks and tables.
+    db.database.holding_a_snapshot(|| {
+        world.write_batch(
+            &(0..KEYS).map(|key| (key, Some(any_value(&mut random)))).collect::<Vec<_>>(),
+        );
+        db.database.holding_a_snapshot(|| {
+            world.write_batch(
+                &(0..KEYS)
+                    .step_by(2)
+                    .map(|key| (key, Some(any_value(&mut random))))
+                    .collect::<Vec<_>>(),
+            );
+            db.column.compact(&[], &[0xff; 20]);
+        });
+    });
+    let level_0 = || db.column.tables().unwrap().iter().filter(|it| it.level == 0).count();
+    while level_0() < LEVEL_0_TABLES {
+        (0..5).for_each(|_| world.write_any(&mut random, &options));
+        db.column.flush().unwrap();
+    }
+
+    let family = db.family(|options| {
+        options.reads_at_once = random.usize(1..=8);
+        options.cache_bytes = [0, 4096, u64::MAX, u64::MAX][random.usize(..4)];
+        options.use_page_cache = Some(random.u8(..5) == 0);
+        options.sampling = 0.01;
+    });
+    std::thread::scope(|scope| {
+        let (world, family, _stop) = (&world, &family, Stop(&world.stop));
+        let [first, second, third] = [(); 3].map(|()| random.fork());
+        scope.spawn(move || world.read_until_stopped(family, first));
+        scope.spawn(move || world.read_until_stopped(family, second));
+        scope.spawn(move || world.maintain_until_stopped(third));
+        for _ in 0..WRITES {
+            world.await_gets(GETS_PER_WRITE);
+            world.write_any(&mut random, &options);
+        }
+    });
+    compare(&family, &db.column, world.keys.iter().cloned());
+    family.counts()
+}
+
+/// `DOWNSTACK_SEED` chooses another first seed.
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn gets_return_only_what_rocksdb_would_under_every_kind_of_write() {
+    let site = Site::new();
+    let first = std::env::var("DOWNSTACK_SEED").map_or(0, |seed| seed.parse().unwrap());
+    let pairs =
+        COMPRESSIONS.iter().flat_map(|compression| INDEXES.map(|index| (compression, index)));
+    let mut total = Counts::default();
+    for ((compression, index), seed) in pairs.zip(first..) {
+        let counts = race(&site, seed, compression, index);
+        assert!(counts.pushed_down + counts.local > counts.gets() / 10, "{counts:?}");
+        total = total + counts;
+    }
+    println!("{total:?}");
+    for reason in
+        [Fallback::StaleView, Fallback::RangeDeletion, Fallback::TooLarge, Fallback::Batch]
+    {
+        assert!(total.fallbacks_for(reason) > 0, "{reason:?} never came up");
+    }
+    for reason in [
+        Fallback::Damaged,
+        Fallback::Format,
+        Fallback::Entry,
+        Fallback::CacheError,
+        Fallback::Table,
+    ] {
+        assert_eq!(total.fallbacks_for(reason), 0, "{reason:?}");
+    }
+}

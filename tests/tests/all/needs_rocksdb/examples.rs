@@ -1,0 +1,76 @@
+//! The programs in examples/, built as their users would.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use downstack_tests::{EXT4, Mounted, Ran, scratch_dir};
+
+use super::library_path;
+use crate::c_api::{build, in_workspace};
+
+fn library_folder() -> PathBuf {
+    library_path().parent().unwrap().into()
+}
+
+/// Where the compiler finds this release's headers and libraries, and then `libraries`.
+fn flags(libraries: &str) -> Vec<String> {
+    let folder = library_folder();
+    let headers =
+        folder.ancestors().map(|it| it.join("include")).find(|it| it.join("rocksdb").exists());
+    // The system's own must keep its place in the compiler's search.
+    let headers = headers
+        .filter(|it| it.as_os_str() != "/usr/include")
+        .map(|it| format!("-isystem{}", it.display()));
+    let places = [format!("-L{}", folder.display()), format!("-Wl,-rpath,{}", folder.display())];
+    headers.into_iter().chain(places).chain(libraries.split(' ').map(String::from)).collect()
+}
+
+/// It makes over 300 gets, which cannot all have been spared the target.
+fn pushes_down(program: &mut Command, words: &[&str]) {
+    let mounted = Mounted::new(EXT4);
+    let ran = Ran::of(program.arg(mounted.path("db")).args(words).arg(mounted.served.url()), b"");
+    assert_eq!(ran.err, "");
+    let out = ran.success();
+    let pushed =
+        out.lines().find_map(|line| line.strip_prefix("pushed_down ")?.parse::<u32>().ok());
+    assert!(pushed > Some(200) && !out.contains("fallbacks"), "{out}");
+}
+
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn the_c_example_pushes_down() {
+    let prefix = scratch_dir();
+    let mut program = build(prefix.path(), "cc -std=c99", "examples/c/get.c", &flags("-lrocksdb"));
+    pushes_down(&mut program, &["use_page_cache", "false", "url"]);
+}
+
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn the_cpp_example_pushes_down_with_a_static_rocksdb() {
+    let prefix = scratch_dir();
+    let flags =
+        flags("-l:librocksdb.a -lsnappy -llz4 -lzstd -l:libz.so.1 -l:libbz2.so.1.0 -lstdc++");
+    let mut program = build(prefix.path(), "c++ -std=c++20", "examples/cpp/get.cpp", &flags);
+    assert!(
+        !Ran::of(Command::new("ldd").arg(program.get_program()), b"")
+            .success()
+            .contains("librocksdb")
+    );
+    pushes_down(&mut program, &["use_page_cache", "false", "url"]);
+}
+
+/// The crate's release 0.25 links only with RocksDB 11, so this is skipped for the other.
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn the_rust_example_pushes_down_with_rocksdb_11() {
+    let target = downstack_tests::binary("").with_file_name("example");
+    let cargo = |words: &str| {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.current_dir(in_workspace("examples/rust")).args(words.split(' '));
+        cargo.env("ROCKSDB_LIB_DIR", library_folder()).env("CARGO_TARGET_DIR", &target);
+        Ran::of(&mut cargo, b"").success()
+    };
+    cargo("build --locked --quiet");
+    let mut program = Command::new(target.join("debug/downstack-example"));
+    pushes_down(program.env("LD_LIBRARY_PATH", library_folder()), &[]);
+}
