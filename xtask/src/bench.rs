@@ -83,7 +83,7 @@ fn report(depth: u32, rounds: &[[Figures; 2]], steal_percent: f64) {
 }
 
 /// The time that the hypervisor has taken from this machine, and all its time.
-fn processor_ticks() -> Result<(f64, f64)> {
+pub(crate) fn processor_ticks() -> Result<(f64, f64)> {
     let stat = std::fs::read_to_string("/proc/stat")?;
     let ticks: Vec<f64> =
         stat.split_whitespace().skip(1).take(8).filter_map(|it| it.parse().ok()).collect();

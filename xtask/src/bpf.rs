@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::shell::{Run, cargo, has_program, root, target_dir};
+use crate::shell::{Run, cargo, conda_package, root, target_dir};
 
 pub(crate) const ENTRIES: &str = "policies/entries/Cargo.toml";
 pub(crate) const LINKER: &str = "xtask/linker/Cargo.toml";
@@ -101,17 +101,12 @@ fn rust_src() -> Result<PathBuf> {
     let version = rustc_fact("release")?;
     let cached = target_dir().join(format!("rust-src-{version}"));
     let from_rustup = || Command::new("rustup").args(["component", "add", "rust-src"]).works();
-    let from_conda_forge = |program: &str| {
-        let mut create = Command::new(program);
-        create.args(["create", "--yes", "--no-deps", "--channel", "conda-forge", "--prefix"]);
-        has_program(program) && create.arg(&cached).arg(format!("rust-src={version}")).works()
-    };
+    let from_conda_forge =
+        || conda_package(&cached, &["--no-deps", &format!("rust-src={version}")]);
     library(&sysroot)
         .or_else(|| library(&cached))
         .or_else(|| from_rustup().then(|| library(&sysroot))?)
-        .or_else(|| {
-            ["micromamba", "conda"].into_iter().any(from_conda_forge).then(|| library(&cached))?
-        })
+        .or_else(|| from_conda_forge().then(|| library(&cached))?)
         .context("cannot get Rust's source: try `rustup component add rust-src`")
 }
 

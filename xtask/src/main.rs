@@ -2,12 +2,14 @@
 
 mod bench;
 mod bench_agent;
+mod bench_rocksdb;
 mod bench_sim;
 mod bpf;
 mod demo;
 mod fuzz;
 mod new_policy;
 mod rig;
+mod rocksdb;
 mod shell;
 mod test;
 
@@ -24,6 +26,8 @@ enum Task {
     Test(test::Args),
     /// Measure pushdown against plain reads, as docs/performance.md does
     Bench(bench::Args),
+    /// Measure RocksDB with pushdown and without, as docs/performance.md does
+    BenchRocksdb(bench_rocksdb::Args),
     /// Measure the simulator against libCacheSim, as docs/performance.md does
     BenchSim(bench_sim::Args),
     /// Measure the agent against the kernel, as docs/performance.md does
@@ -45,6 +49,7 @@ fn main() -> ExitCode {
         Task::Demo(args) => args.run(),
         Task::Test(args) => args.run(),
         Task::Bench(args) => args.run(),
+        Task::BenchRocksdb(args) => args.run(),
         Task::BenchSim(args) => args.run(),
         Task::BenchAgent(args) => args.run(),
         Task::NewPolicy(args) => args.run(),

@@ -1,5 +1,6 @@
 //! A target on loopback with a core to itself, and a client on another.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::os::unix::process::CommandExt;
@@ -42,19 +43,17 @@ pub(crate) struct Rig {
 impl Rig {
     /// Serves `memory_bytes` of memory.
     pub(crate) fn start(programs: &Path, memory_bytes: u64) -> Result<Self> {
+        Self::serve(programs, &["--memory".as_ref(), memory_bytes.to_string().as_ref()])
+    }
+
+    /// Serves what `flags` name.
+    pub(crate) fn serve(programs: &Path, flags: &[&OsStr]) -> Result<Self> {
         let allowed = sched_getaffinity(None)?;
         let cores: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
         let folder = tempfile::tempdir()?;
         let log = folder.path().join("target.log");
         let mut command = pinned(programs.join("downstack-target"), cores[0]);
-        command.args([
-            "--memory",
-            &memory_bytes.to_string(),
-            "--listen",
-            "127.0.0.1:0",
-            "--workers",
-            "1",
-        ]);
+        command.args(flags).args(["--listen", "127.0.0.1:0", "--workers", "1"]);
         let mut target = command
             .stdout(Stdio::piped())
             .stderr(File::create(&log)?)
@@ -83,9 +82,18 @@ impl Rig {
 
     /// `downstack GROUP COMMAND URL`.
     pub(crate) fn client(&self, words: [&str; 2]) -> Command {
-        let mut command = pinned(self.programs.join("downstack"), self.cores[self.cores.len() - 1]);
+        let mut command = self.downstack();
         command.args(words).arg(&self.url);
         command
+    }
+
+    /// `downstack`, on the client's core.
+    pub(crate) fn downstack(&self) -> Command {
+        pinned(self.programs.join("downstack"), self.cores[self.cores.len() - 1])
+    }
+
+    pub(crate) fn target_id(&self) -> u32 {
+        self.target.id()
     }
 
     pub(crate) fn bench_kv(&self, plain: bool, depth: u32, seconds: f64) -> Result<Figures> {
@@ -110,7 +118,7 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        // It holds only memory, and may have ended already.
+        // Nothing that it holds is of value, and it may have ended already.
         let _ = self.target.kill();
         let _ = self.target.wait();
     }

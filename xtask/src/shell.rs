@@ -40,6 +40,22 @@ pub(crate) fn has_program(program: &str) -> bool {
     env::split_paths(&path).any(|folder| folder.join(program).is_file())
 }
 
+/// Makes an environment at `prefix` from conda-forge. Says whether that worked.
+pub(crate) fn conda_package(prefix: &Path, words: &[&str]) -> bool {
+    ["micromamba", "conda"].into_iter().any(|program| {
+        let mut create = Command::new(program);
+        create.args([
+            "create",
+            "--yes",
+            "--override-channels",
+            "--channel",
+            "conda-forge",
+            "--prefix",
+        ]);
+        has_program(program) && create.arg(prefix).args(words).works()
+    })
+}
+
 /// Ways to run a command that treat its failure as an error.
 pub(crate) trait Run {
     /// Runs it with our own output.

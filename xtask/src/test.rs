@@ -1,18 +1,19 @@
 //! `cargo xtask test`: the lints, the tests that run anywhere, and then those that need more.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::bpf;
 use crate::shell::{Run, cargo, has_program};
+use crate::{bpf, rocksdb};
 
 /// Tests in modules of one name. They are marked as ignored, and run only from here.
 struct Group {
     module: &'static str,
     what: &'static str,
     needs_root: bool,
-    /// Each program that they run, and the Debian package that has it.
+    /// Each program that they run or file that they need, and the Debian package that has it.
     programs: &'static [(&'static str, &'static str)],
     variable: Option<&'static str>,
 }
@@ -41,6 +42,7 @@ const GROUPS: [Group; 4] = [
             ("mkfs.xfs", "xfsprogs"),
             ("mkfs.ext4", "e2fsprogs"),
             ("losetup", "mount"),
+            ("pkg-config", "pkg-config"),
             ("fsfreeze", "util-linux"),
             ("ip", "iproute2"),
         ],
@@ -63,6 +65,8 @@ const GROUPS: [Group; 4] = [
             ("zstd", "zstd"),
             ("nvme", "nvme-cli"),
             ("fio", "fio"),
+            ("dmsetup", "dmsetup"),
+            ("/usr/include/rocksdb/c.h", "librocksdb-dev"),
             ("mkfs.ext4", "e2fsprogs"),
             ("mkfs.xfs", "xfsprogs"),
         ],
@@ -70,12 +74,30 @@ const GROUPS: [Group; 4] = [
     },
 ];
 
+/// It runs once for each release, in a process of its own.
+const ROCKSDB: Group = Group {
+    module: "needs_rocksdb",
+    what: "RocksDB on real files, and the examples",
+    needs_root: true,
+    programs: &[
+        ("/usr/include/rocksdb/c.h", "librocksdb-dev"),
+        ("pkg-config", "pkg-config"),
+        ("c++", "g++"),
+        ("clang", "clang"),
+        ("mkfs.ext4", "e2fsprogs"),
+        ("losetup", "mount"),
+    ],
+    variable: None,
+};
+/// What `cargo test` is given for the groups.
+const IGNORED: &str = "--test all --test sandbox -- --ignored";
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Fail if anything but the corpus has to be left out
     #[arg(long)]
     strict: bool,
-    /// Do not install missing Debian packages, as is otherwise done for root
+    /// Do not install missing packages of Debian and conda-forge, as is otherwise done for root
     #[arg(long)]
     no_install: bool,
 }
@@ -90,31 +112,66 @@ impl Args {
         let mut failed = self.strict && !left_out.is_empty();
 
         cargo("build --locked --workspace --all-targets").run()?;
-        let test = |words: &str| {
-            cargo(&format!("test --locked --workspace --no-fail-fast {words}"))
-                .env("DOWNSTACK_BINARIES_BUILT", "1")
-                .run()
+        test("").run()?;
+        let mut can_run = |group: &Group, lack: Option<String>| {
+            failed |= lack.is_some() && self.strict && group.variable.is_none();
+            left_out.extend(lack.as_ref().map(|lack| format!("{}: {lack}", group.what)));
+            lack.is_none()
         };
-        test("")?;
-        let mut runnable = String::new();
-        for group in &GROUPS {
-            match group.lack(is_root) {
-                None => runnable += &format!(" {}::", group.module),
-                Some(lack) => {
-                    failed |= self.strict && group.variable.is_none();
-                    left_out.push(format!("{}: {lack}", group.what));
-                }
+        let groups = GROUPS.iter().filter(|group| can_run(group, group.lack(is_root)));
+        let (guest, host): (Vec<_>, Vec<_>) = groups.partition(|it| it.module == "needs_guest");
+        let mut releases = Vec::new();
+        if can_run(&ROCKSDB, ROCKSDB.lack(is_root)) {
+            for (library, lack, skip) in [
+                (rocksdb::system(), "pkg-config finds no RocksDB", "--skip with_rocksdb_11"),
+                (rocksdb::newest(!self.no_install), "release 11 needs micromamba or conda", ""),
+            ] {
+                can_run(&ROCKSDB, library.is_none().then(|| lack.into()));
+                releases.extend(library.map(|library| (library, skip)));
             }
         }
-        if !runnable.is_empty() {
-            test(&format!("--test all --test sandbox -- --ignored{runnable}"))?;
-        }
+        run_groups(&host)?;
+        // The guests take turns, and leave a core idle for most of their time.
+        let (guest, rocksdb) = std::thread::scope(|scope| {
+            let rocksdb = scope.spawn(|| run_rocksdb(&releases));
+            (
+                run_groups(&guest),
+                rocksdb.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            )
+        });
+        guest.and(rocksdb)?;
 
         println!("\nEverything that ran has passed.");
         left_out.iter().for_each(|what| println!("Left out: {what}."));
         ensure!(!failed, "--strict allows nothing to be left out but the corpus");
         Ok(())
     }
+}
+
+fn test(words: &str) -> Command {
+    let mut test = cargo(&format!("test --locked --workspace --no-fail-fast {words}"));
+    test.env("DOWNSTACK_BINARIES_BUILT", "1");
+    test
+}
+
+fn run_groups(groups: &[&Group]) -> Result<()> {
+    let filters: String = groups.iter().map(|group| format!(" {}::", group.module)).collect();
+    if groups.is_empty() { Ok(()) } else { test(&format!("{IGNORED}{filters}")).run() }
+}
+
+/// Each run's output is printed when it ends, so that it does not mingle with another's.
+fn run_rocksdb(releases: &[(PathBuf, &str)]) -> Result<()> {
+    const NICENESS: i32 = 10;
+    // On Linux this is only this thread's, and its children's.
+    rustix::process::nice(NICENESS)?;
+    for (library, skip) in releases {
+        let mut run = test(&format!("{IGNORED} {}:: {skip}", ROCKSDB.module));
+        let output = run.env("DOWNSTACK_ROCKSDB", library).output()?;
+        let [out, err] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+        println!("\nWith {}:\n{err}{out}", library.display());
+        ensure!(output.status.success(), "the tests with {} failed", library.display());
+    }
+    Ok(())
 }
 
 impl Group {
@@ -159,7 +216,7 @@ fn apt(words: &str) -> bool {
 
 /// What cannot be installed is reported later, with the tests that it keeps out.
 fn install_packages() {
-    let missing: Vec<_> = GROUPS.iter().flat_map(Group::missing).collect();
+    let missing: Vec<_> = GROUPS.iter().chain([&ROCKSDB]).flat_map(Group::missing).collect();
     if !missing.is_empty() {
         eprintln!("installing {}", missing.join(", "));
         let _ =
@@ -170,7 +227,7 @@ fn install_packages() {
 /// Returns what had to be left out.
 fn lint() -> Result<Option<String>> {
     const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
-    for manifest in ["Cargo.toml", bpf::ENTRIES, bpf::LINKER] {
+    for manifest in ["Cargo.toml", "examples/rust/Cargo.toml", bpf::ENTRIES, bpf::LINKER] {
         cargo("fmt --check --all --manifest-path").arg(manifest).run()?;
     }
     bpf::check()?;

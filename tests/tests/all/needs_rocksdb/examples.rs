@@ -68,8 +68,10 @@ fn the_rust_example_pushes_down_with_rocksdb_11() {
         let mut cargo = Command::new(env!("CARGO"));
         cargo.current_dir(in_workspace("examples/rust")).args(words.split(' '));
         cargo.env("ROCKSDB_LIB_DIR", library_folder()).env("CARGO_TARGET_DIR", &target);
+        cargo.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver");
         Ran::of(&mut cargo, b"").success()
     };
+    // Built with clippy's compiler, so that its lints cost no second build.
     cargo("build --locked --quiet");
     let mut program = Command::new(target.join("debug/downstack-example"));
     pushes_down(program.env("LD_LIBRARY_PATH", library_folder()), &[]);
