@@ -13,6 +13,7 @@ pub(crate) const ENTRIES: &str = "policies/entries/Cargo.toml";
 pub(crate) const LINKER: &str = "xtask/linker/Cargo.toml";
 const OBJECTS: &str = "policies/objects/bpf";
 const RECORD: &str = "policies/objects/bpf/hashes.txt";
+const RUSTFLAGS: &str = "CARGO_ENCODED_RUSTFLAGS";
 const TARGET: &str = "bpfel-unknown-none";
 /// The LLVM that xtask/linker is built for.
 const LLVM_MAJOR: &str = "22";
@@ -37,32 +38,65 @@ const FLAGS: [&str; 3] =
 
 pub(crate) fn build() -> Result<()> {
     let library = toolchain()?;
+    for_bpf("build --release", &library).env(RUSTFLAGS, flags(&library, None)?).run()?;
+    for name in object_names()? {
+        finish(&target_dir().join(TARGET).join("release").join(name), &root().join(OBJECTS))?;
+    }
+    Ok(fs::write(root().join(RECORD), hashes()?)?)
+}
+
+/// Builds each binary of the crate in `folder`, with its feature `bpf`, into an object there.
+pub(crate) fn build_crate(folder: &Path) -> Result<()> {
+    let folder = folder.canonicalize().with_context(|| folder.display().to_string())?;
+    let library = toolchain()?;
+    let mut build =
+        with_core("build --release --bins --features bpf", &folder.join("Cargo.toml"), &library);
+    build.args(["--message-format", "json-render-diagnostics"]);
+    build
+        .env("CARGO_TARGET_DIR", target_dir().join("crates"))
+        .env(RUSTFLAGS, flags(&library, Some(&folder))?);
+    build
+        .env("CARGO_PROFILE_RELEASE_PANIC", "abort")
+        .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1");
+    let built = |line: &str| {
+        serde_json::from_str::<serde_json::Value>(line).ok()?["executable"]
+            .as_str()
+            .map(PathBuf::from)
+    };
+    let objects: Vec<_> = build.read()?.lines().filter_map(built).collect();
+    ensure!(!objects.is_empty(), "{} has no binary", folder.display());
+    objects.iter().try_for_each(|object| finish(object, &folder))
+}
+
+/// Builds the linker, and returns rustc's flags. No path of this machine gets into an object.
+fn flags(library: &Path, own: Option<&Path>) -> Result<String> {
     cargo("build --locked --manifest-path").arg(LINKER).run()?;
 
     let home = std::env::home_dir().unwrap_or_default().join(".cargo");
     let cargo_home = std::env::var_os("CARGO_HOME").map_or(home, PathBuf::from);
     let registries = entries_of(&cargo_home.join("registry/src"))?;
     // The last prefix that matches wins, and `library` may lie within the workspace.
-    let remapped = [(root(), "downstack"), (&library, "rust")].into_iter();
+    let remapped = [(root(), "downstack"), (library, "rust")].into_iter();
+    let remapped = remapped.chain(own.map(|folder| (folder, "")));
     let remapped = remapped.chain(registries.iter().map(|folder| (folder.as_path(), "crates")));
     let flags: Vec<String> = remapped
         .map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display()))
         .chain(FLAGS.map(String::from))
         .chain([format!("-Clinker={}/debug/downstack-bpf-linker", target_dir().display())])
         .collect();
-    for_bpf("build --release", &library)
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .run()?;
+    Ok(flags.join("\x1f"))
+}
 
-    for name in object_names()? {
-        let object = fs::read(target_dir().join(TARGET).join("release").join(&name))?;
-        if links_a_panic(&object) {
-            bail!("{name} can panic, which eBPF cannot: look for indexing and division");
-        }
-        fs::write(root().join(OBJECTS).join(format!("{name}.o")), without_dwarf(&object)?)?;
-        eprintln!("built {OBJECTS}/{name}.o");
+/// Checks what the linker has made, and puts it in `folder`.
+fn finish(linked: &Path, folder: &Path) -> Result<()> {
+    let (name, object) = (linked.file_name().unwrap_or_default().display(), fs::read(linked)?);
+    if links_a_panic(&object) {
+        bail!("{name} can panic, which eBPF cannot: look for indexing and division");
     }
-    Ok(fs::write(root().join(RECORD), hashes()?)?)
+    let path = folder.join(format!("{name}.o"));
+    fs::write(&path, without_dwarf(&object)?)?;
+    eprintln!("built {}", path.strip_prefix(root()).unwrap_or(&path).display());
+    Ok(())
 }
 
 pub(crate) fn check() -> Result<()> {
@@ -77,8 +111,12 @@ pub(crate) fn check() -> Result<()> {
 
 /// Cargo on the entry binaries, with `core` built from `library`.
 pub(crate) fn for_bpf(words: &str, library: &Path) -> Command {
+    with_core(&format!("{words} --locked"), ENTRIES.as_ref(), library)
+}
+
+fn with_core(words: &str, manifest: &Path, library: &Path) -> Command {
     let mut command = cargo(words);
-    command.args(["--locked", "--manifest-path", ENTRIES, "--target", TARGET, "-Zbuild-std=core"]);
+    command.arg("--manifest-path").arg(manifest).args(["--target", TARGET, "-Zbuild-std=core"]);
     command.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
     command
 }

@@ -7,6 +7,7 @@ mod bench_sim;
 mod bpf;
 mod demo;
 mod fuzz;
+mod new_function;
 mod new_policy;
 mod rig;
 mod rocksdb;
@@ -32,6 +33,8 @@ enum Task {
     BenchSim(bench_sim::Args),
     /// Measure the agent against the kernel, as docs/performance.md does
     BenchAgent(bench_agent::Args),
+    /// Start a pushdown function of your own, in a crate of its own
+    NewFunction(new_function::Args),
     /// Start an eviction policy of your own
     NewPolicy(new_policy::Args),
     /// Run a fuzzer
@@ -41,6 +44,9 @@ enum Task {
         /// Only check that they are current
         #[arg(long)]
         check: bool,
+        /// Build those of your own crate instead, and put them in its folder
+        #[arg(long = "crate", value_name = "DIR", conflicts_with = "check")]
+        folder: Option<std::path::PathBuf>,
     },
 }
 
@@ -52,10 +58,12 @@ fn main() -> ExitCode {
         Task::BenchRocksdb(args) => args.run(),
         Task::BenchSim(args) => args.run(),
         Task::BenchAgent(args) => args.run(),
+        Task::NewFunction(args) => args.run(),
         Task::NewPolicy(args) => args.run(),
         Task::Fuzz(args) => args.run(),
-        Task::BuildBpf { check: true } => bpf::check(),
-        Task::BuildBpf { check: false } => bpf::build(),
+        Task::BuildBpf { check: true, .. } => bpf::check(),
+        Task::BuildBpf { folder: Some(folder), .. } => bpf::build_crate(&folder),
+        Task::BuildBpf { .. } => bpf::build(),
     };
     result.map_or_else(
         |error| {

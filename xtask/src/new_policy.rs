@@ -47,8 +47,8 @@ impl Args {
     }
 }
 
-/// Each file that is to be written, with its text. The policy's own is the first.
-fn changes(root: &Path, name: &str) -> Result<Vec<(PathBuf, String)>> {
+/// Checks that `name` can be that of a crate, a module and an object, and is none of `others`.
+pub(crate) fn check_name(name: &str, others: impl IntoIterator<Item = String>) -> Result<()> {
     let is_word = |word: &str| {
         !word.is_empty() && word.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit())
     };
@@ -58,15 +58,21 @@ fn changes(root: &Path, name: &str) -> Result<Vec<(PathBuf, String)>> {
             && name.split('-').all(is_word),
         "a name starts with a letter, and is up to {NAME_BYTES_MAX} lower-case letters, digits and single hyphens"
     );
-    let entries = root.join("policies/entries/src/bin");
-    let objects = fs::read_dir(&entries)?
-        .filter_map(|it| Some(it.ok()?.path().file_stem()?.to_str()?.to_owned()));
     // The simulator takes `s3-fifo` for `s3fifo`.
-    let mut taken = TAKEN.split_whitespace().map(String::from).chain(objects);
+    let mut taken = TAKEN.split_whitespace().map(String::from).chain(others);
     ensure!(
         !taken.any(|it| it.replace('-', "") == name.replace('-', "")),
         "the name {name} is taken"
     );
+    Ok(())
+}
+
+/// Each file that is to be written, with its text. The policy's own is the first.
+fn changes(root: &Path, name: &str) -> Result<Vec<(PathBuf, String)>> {
+    let entries = root.join("policies/entries/src/bin");
+    let objects = fs::read_dir(&entries)?
+        .filter_map(|it| Some(it.ok()?.path().file_stem()?.to_str()?.to_owned()));
+    check_name(name, objects)?;
 
     let module = name.replace('-', "_");
     let kind: String = name.split('-').map(|word| word[..1].to_uppercase() + &word[1..]).collect();

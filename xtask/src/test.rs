@@ -1,6 +1,6 @@
 //! `cargo xtask test`: the lints, the tests that run anywhere, and then those that need more.
 
-use std::path::PathBuf;
+use std::panic::resume_unwind;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -89,6 +89,14 @@ const ROCKSDB: Group = Group {
     ],
     variable: None,
 };
+/// It mostly waits for the compiler.
+const TOOLCHAIN: Group = Group {
+    module: "needs_toolchain",
+    what: "functions and policies in crates of their own",
+    needs_root: false,
+    programs: &[],
+    variable: None,
+};
 /// What `cargo test` is given for the groups.
 const IGNORED: &str = "--test all --test sandbox -- --ignored";
 
@@ -120,26 +128,32 @@ impl Args {
         };
         let groups = GROUPS.iter().filter(|group| can_run(group, group.lack(is_root)));
         let (guest, host): (Vec<_>, Vec<_>) = groups.partition(|it| it.module == "needs_guest");
-        let mut releases = Vec::new();
+        let mut beside = Vec::new();
         if can_run(&ROCKSDB, ROCKSDB.lack(is_root)) {
             for (library, lack, skip) in [
                 (rocksdb::system(), "pkg-config finds no RocksDB", "--skip with_rocksdb_11"),
                 (rocksdb::newest(!self.no_install), "release 11 needs micromamba or conda", ""),
             ] {
-                can_run(&ROCKSDB, library.is_none().then(|| lack.into()));
-                releases.extend(library.map(|library| (library, skip)));
+                if let (true, Some(library)) =
+                    (can_run(&ROCKSDB, library.is_none().then(|| lack.into())), library)
+                {
+                    let mut run = test(&format!("{IGNORED} {}:: {skip}", ROCKSDB.module));
+                    run.env("DOWNSTACK_ROCKSDB", &library);
+                    beside.push((library.display().to_string(), run));
+                }
             }
+        }
+        if can_run(&TOOLCHAIN, bpf::toolchain().err().map(|why| why.to_string())) {
+            beside
+                .push((TOOLCHAIN.what.into(), test(&format!("{IGNORED} {}::", TOOLCHAIN.module))));
         }
         run_groups(&host)?;
         // The guests take turns, and leave a core idle for most of their time.
-        let (guest, rocksdb) = std::thread::scope(|scope| {
-            let rocksdb = scope.spawn(|| run_rocksdb(&releases));
-            (
-                run_groups(&guest),
-                rocksdb.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            )
+        let (guest, beside) = std::thread::scope(|scope| {
+            let beside = scope.spawn(|| run_quietly(beside));
+            (run_groups(&guest), beside.join().unwrap_or_else(|panic| resume_unwind(panic)))
         });
-        guest.and(rocksdb)?;
+        guest.and(beside)?;
 
         println!("\nEverything that ran has passed.");
         left_out.iter().for_each(|what| println!("Left out: {what}."));
@@ -160,16 +174,15 @@ fn run_groups(groups: &[&Group]) -> Result<()> {
 }
 
 /// Each run's output is printed when it ends, so that it does not mingle with another's.
-fn run_rocksdb(releases: &[(PathBuf, &str)]) -> Result<()> {
+fn run_quietly(runs: Vec<(String, Command)>) -> Result<()> {
     const NICENESS: i32 = 10;
     // On Linux this is only this thread's, and its children's.
     rustix::process::nice(NICENESS)?;
-    for (library, skip) in releases {
-        let mut run = test(&format!("{IGNORED} {}:: {skip}", ROCKSDB.module));
-        let output = run.env("DOWNSTACK_ROCKSDB", library).output()?;
+    for (what, mut run) in runs {
+        let output = run.output()?;
         let [out, err] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
-        println!("\nWith {}:\n{err}{out}", library.display());
-        ensure!(output.status.success(), "the tests with {} failed", library.display());
+        println!("\nWith {what}:\n{err}{out}");
+        ensure!(output.status.success(), "the tests with {what} failed");
     }
     Ok(())
 }

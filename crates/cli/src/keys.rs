@@ -1,6 +1,6 @@
 //! The keys of a `get`, and the printing of their values.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::Write;
 
 use anyhow::{Context, Result, anyhow};
@@ -8,6 +8,14 @@ use serde_json::json;
 
 use crate::Verdict;
 use crate::output::{Output, note};
+
+pub(crate) fn bytes_of(word: &OsStr, hex: bool) -> Result<Vec<u8>> {
+    match hex {
+        true => hex::decode(word.as_encoded_bytes())
+            .with_context(|| format!("{word:?} is not hexadecimal")),
+        false => Ok(word.as_encoded_bytes().to_vec()),
+    }
+}
 
 pub(crate) struct Keys {
     words: Vec<OsString>,
@@ -17,11 +25,7 @@ pub(crate) struct Keys {
 
 impl Keys {
     pub(crate) fn new(words: Vec<OsString>, hex: bool) -> Result<Self> {
-        let bytes = |key: &OsString| match hex {
-            true => hex::decode(key.as_encoded_bytes())
-                .with_context(|| format!("the key {key:?} is not hexadecimal")),
-            false => Ok(key.as_encoded_bytes().to_vec()),
-        };
+        let bytes = |key: &OsString| bytes_of(key, hex);
         Ok(Self { bytes: words.iter().map(bytes).collect::<Result<_>>()?, words, hex })
     }
 

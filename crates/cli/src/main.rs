@@ -9,6 +9,7 @@ mod agent;
 mod bench;
 mod connect;
 mod flags;
+mod function;
 mod keys;
 mod kv;
 mod output;
@@ -46,6 +47,9 @@ enum Command {
     /// Check, read and measure a RocksDB database with pushdown
     #[command(subcommand)]
     Rocksdb(rocksdb::Command),
+    /// Check and run pushdown functions of your own
+    #[command(subcommand)]
+    Function(function::Command),
     /// Measure a target
     #[command(subcommand)]
     Bench(bench::Command),
@@ -77,6 +81,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Kv(command) => command.run(output),
         Command::Rocksdb(command) => command.run(output),
+        Command::Function(command) => command.run(output),
         Command::Bench(command) => command.run(output),
         Command::Sim(args) => args.run(output),
         Command::Trace(command) => command.run(output),

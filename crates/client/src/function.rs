@@ -1,16 +1,19 @@
 //! What a request names: a function, and files.
 
-use std::fmt;
+use std::io::Read as _;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{fmt, fs};
 
 use downstack_chain::{Engine, Extent, FileMap, Native};
 use downstack_policy::abi::ENTRY_SYMBOL;
+use downstack_policy::{Read, Traversal};
 use downstack_sandbox::{Code, LoadError, OBJECT_BYTES_MAX, Program};
 use sha2::{Digest, Sha256};
 use tokio::sync::OnceCell;
 
-use crate::Error;
+use crate::{Error, Request};
 
 const COMPILE_TIME_MAX: Duration = Duration::from_secs(10);
 
@@ -35,6 +38,15 @@ impl Function {
         }
     }
 
+    /// The same, from the object in the file at `path`.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let (path, mut object) = (path.as_ref(), Vec::new());
+        // One byte more than the limit is enough to be refused.
+        let read = |file: fs::File| file.take(OBJECT_BYTES_MAX as u64 + 1).read_to_end(&mut object);
+        fs::File::open(path).and_then(read).map_err(|cause| Error::file(path, cause))?;
+        Ok(Self::from_object(object))
+    }
+
     /// From the eBPF object that `F` was built into. In the client, `F` itself runs: unmetered,
     /// and with scratch beyond what it keeps not always zeroed, so it must not read what it has
     /// not written there.
@@ -47,7 +59,8 @@ impl Function {
         self.sha256
     }
 
-    pub(crate) fn object(&self) -> &Arc<[u8]> {
+    #[doc(hidden)]
+    pub fn object(&self) -> &Arc<[u8]> {
         &self.object
     }
 
@@ -99,6 +112,26 @@ impl fmt::Debug for Function {
         f.write_str("Function(")?;
         self.sha256.iter().try_for_each(|byte| write!(f, "{byte:02x}"))?;
         f.write_str(")")
+    }
+}
+
+/// A [`Traversal`] that has been started.
+#[derive(Clone, Debug)]
+pub struct Start {
+    state: Vec<u8>,
+    first: [Read; 1],
+}
+
+impl Start {
+    /// Runs [`Traversal::start`].
+    pub fn of<T: Traversal>(query: &T::Query) -> Self {
+        let (state, first) = T::start(query);
+        Self { state: state.as_bytes().into(), first: [first] }
+    }
+
+    /// The request that goes on from there.
+    pub fn request(&self) -> Request<'_> {
+        Request::new(&self.state).first_reads(&self.first)
     }
 }
 

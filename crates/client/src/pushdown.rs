@@ -11,6 +11,7 @@ use downstack_nvme::host::Returns;
 use downstack_policy::Read;
 use downstack_policy::abi::SCRATCH_BYTES;
 use futures_util::future::try_join_all;
+use futures_util::stream::{Stream, try_unfold};
 
 use crate::connection::succeeded;
 use crate::error::{fault, printable};
@@ -45,6 +46,7 @@ pub struct Request<'a> {
     budget: Budget,
     reads_max: u64,
     output_bytes_max: usize,
+    in_parts: bool,
 }
 
 impl<'a> Request<'a> {
@@ -59,6 +61,7 @@ impl<'a> Request<'a> {
             budget: Budget::default(),
             reads_max: READS_MAX_DEFAULT,
             output_bytes_max: OUTPUT_BYTES_MAX_DEFAULT,
+            in_parts: false,
         }
     }
 
@@ -92,14 +95,34 @@ impl<'a> Request<'a> {
         Self { output_bytes_max, ..self }
     }
 
+    /// Returns as soon as the function has emitted something, with [`Answer::rest`] to go on from.
+    /// Nothing more is read until then, so an answer can be of any size and a slow consumer holds
+    /// nothing on the target. The limits on reads and output are then those of each part.
+    pub fn in_parts(self) -> Self {
+        Self { in_parts: true, ..self }
+    }
+
+    /// Goes on from an earlier part. The function and the files must be the same, and the place
+    /// need not be.
+    pub fn resume(self, rest: &'a Continuation) -> Self {
+        Self { query: &rest.scratch, first_reads: &rest.reads, ..self }
+    }
+
     /// The same place and limits, with nothing borrowed.
     pub(crate) fn settings(self) -> Request<'static> {
-        let Self { place, budget, reads_max, output_bytes_max, .. } = self;
-        Request { place, budget, reads_max, output_bytes_max, ..Request::new(&[]) }
+        let Self { place, budget, reads_max, output_bytes_max, in_parts, .. } = self;
+        Request { place, budget, reads_max, output_bytes_max, in_parts, ..Request::new(&[]) }
     }
 }
 
-/// What a function that finished has returned.
+/// A chain that has been paused: all of its state. It holds nothing on the target.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Continuation {
+    reads: Reads,
+    scratch: Vec<u8>,
+}
+
+/// What a function has returned.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Answer {
@@ -111,6 +134,8 @@ pub struct Answer {
     pub reads: u64,
     /// For a request on [files](crate::files): why it was answered by ordinary reads, if it was.
     pub fallback: Option<Obstacle>,
+    /// With [`Request::in_parts`]: where to go on from, if this is not the last part.
+    pub rest: Option<Box<Continuation>>,
 }
 
 /// A chain between two of its commands.
@@ -190,6 +215,12 @@ impl<'a> Progress<'a> {
             Reply::Yield { .. } if reads == 0 && self.scratch.is_some() => {
                 return Err(Error::Protocol("a chain makes no progress".into()));
             }
+            Reply::Yield { reads, scratch, output }
+                if self.request.in_parts && !output.is_empty() =>
+            {
+                self.answer.rest = Some(Continuation { reads, scratch: scratch.into() }.into());
+                (output, true)
+            }
             Reply::Yield { reads, .. }
                 if self.answer.reads + reads.len() as u64 > self.request.reads_max =>
             {
@@ -216,6 +247,36 @@ impl<'a> Progress<'a> {
 }
 
 impl Namespace {
+    /// Runs `function` [in parts](Request::in_parts). Each is asked for only when it is awaited.
+    /// The stream ends after the last, which has the function's code, or after an error.
+    ///
+    /// [`Request::reads_max`] bounds the whole chain, so that a cycle ends in an error.
+    pub fn stream<'a>(
+        &'a self,
+        function: &'a Function,
+        request: Request<'a>,
+    ) -> impl Stream<Item = Result<Answer, Error>> + 'a {
+        let limit = request.reads_max;
+        try_unfold(
+            Some((None, limit)),
+            move |state: Option<(Option<Box<Continuation>>, u64)>| async move {
+                let Some((rest, left)) = state else { return Ok(None) };
+                let too_long = Error::TooLong { what: "reads", limit };
+                let part = rest.as_ref().map_or(request, |rest| request.resume(rest));
+                if rest.is_some() && part.first_reads.len() as u64 > left {
+                    return Err(too_long);
+                }
+                let mut answer = match self.run(function, part.in_parts().reads_max(left)).await {
+                    Err(Error::TooLong { what: "reads", .. }) => return Err(too_long),
+                    answer => answer?,
+                };
+                let next =
+                    answer.rest.take().map(|rest| (Some(rest), left.saturating_sub(answer.reads)));
+                Ok(Some((answer, next)))
+            },
+        )
+    }
+
     /// Has `function` checked and compiled now, and not by its first request.
     pub async fn load(&self, function: &Function) -> Result<(), Error> {
         self.repeatable(|session| async move {

@@ -7,7 +7,7 @@ use downstack_client::Place;
 use downstack_client::blocking::{Filesystem, Namespace};
 use downstack_client::files::Obstacle;
 
-use crate::{Error, Info};
+use crate::{Error, Info, Keys, NotNumbers, Pair, Sum};
 
 /// A [`crate::Store`] whose calls block. Many threads may call it at once.
 #[derive(Clone, Debug)]
@@ -67,5 +67,37 @@ impl Store {
     /// See [`crate::Store::get`].
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, Error> {
         self.block_on(self.inner.get(key))
+    }
+
+    /// See [`crate::Store::get_many`].
+    pub fn get_many<K: AsRef<[u8]>>(&self, keys: &[K]) -> Result<Vec<Option<Vec<u8>>>, Error> {
+        self.block_on(self.inner.get_many(keys))
+    }
+
+    /// See [`crate::Store::scan`] and [`crate::Scan::limit`]. It ends after its first error.
+    pub fn scan(
+        &self,
+        keys: Keys,
+        limit: Option<u64>,
+    ) -> impl Iterator<Item = Result<Pair, Error>> + use<> {
+        let (store, mut scan) =
+            (self.clone(), Some(self.inner.scan(keys).limit(limit.unwrap_or(u64::MAX))));
+        std::iter::from_fn(move || {
+            let rows = scan.as_mut()?;
+            let row =
+                rows.next_if_ready().map(Ok).or_else(|| store.block_on(rows.next()).transpose());
+            scan.take_if(|_| !matches!(row, Some(Ok(_))));
+            row
+        })
+    }
+
+    /// See [`crate::Store::count`].
+    pub fn count(&self, keys: &Keys) -> Result<u64, Error> {
+        self.block_on(self.inner.count(keys))
+    }
+
+    /// See [`crate::Store::sum`].
+    pub fn sum(&self, keys: &Keys, not_numbers: NotNumbers) -> Result<Sum, Error> {
+        self.block_on(self.inner.sum(keys, not_numbers))
     }
 }

@@ -42,6 +42,10 @@ pub enum Error {
     NoRoom { needed: u64, free: u64, held: u64 },
     #[error("another loader changed the store meanwhile; there must be only one at a time")]
     OtherLoader,
+    #[error("the value of the key {} is not a number", quoted(.0))]
+    NotANumber(Vec<u8>),
+    #[error("the store was overwritten by later loads during the scan")]
+    Replaced,
     #[error("the store was replaced again and again during one call")]
     Unsettled,
 }

@@ -22,23 +22,31 @@
 
 #![forbid(unsafe_code)]
 
+mod batch;
 pub mod blocking;
 mod builder;
 mod error;
 pub mod input;
+mod keys;
 mod load;
 mod medium;
+mod range;
+mod rows;
 mod save;
 mod sort;
 mod store;
+mod sum;
 mod superblock;
 mod tree;
 
 pub use builder::{BuildOptions, Builder, Duplicates, Table};
 pub use error::Error;
+pub use keys::Keys;
 pub use load::{Overwrite, check_destination};
+pub use range::{Pair, Scan};
 pub use save::check_file;
 pub use store::{Lookup, Store};
+pub use sum::{Decimal, NotNumbers, Sum};
 pub use superblock::Info;
 
 /// The longest key. Nodes of 512 bytes and 1 KiB take keys of only 456 and 968 bytes.

@@ -21,6 +21,9 @@ const REPLACEMENTS_MAX: usize = 16;
 const SAMPLE_RUN_BYTES: u64 = 256 << 10;
 const SAMPLE_BYTES_MAX: u64 = 256 << 20;
 
+pub(crate) const BAD_NODE: &str = "a node does not match its checksum, or is out of place";
+pub(crate) const BAD_VALUE: &str = "a value does not match its checksum";
+
 static LOOKUP: LazyLock<Function> =
     LazyLock::new(|| Function::with_native::<btree::Lookup>(downstack_objects::BTREE));
 
@@ -40,21 +43,46 @@ pub struct Lookup {
 /// after a load has returned sees the new.
 #[derive(Clone, Debug)]
 pub struct Store {
-    current: Arc<RwLock<Arc<Current>>>,
-    place: Place,
+    pub(crate) current: Arc<RwLock<Arc<Current>>>,
+    pub(crate) place: Place,
+    pub(crate) read_ahead: u32,
 }
 
 /// The store as it was last seen.
 #[derive(Debug)]
-struct Current {
-    medium: Medium,
-    superblock: Superblock,
+pub(crate) struct Current {
+    pub(crate) medium: Medium,
+    pub(crate) superblock: Superblock,
 }
 
 impl Current {
     async fn on(medium: Medium) -> Result<Arc<Self>, Error> {
         let superblock = Superblocks::on(&medium).await?.current().ok_or(Error::NoStore)?;
         Ok(Arc::new(Self { medium, superblock }))
+    }
+
+    /// The store that has been loaded over this one, if one has.
+    pub(crate) async fn successor(&self) -> Result<Option<Arc<Self>>, Error> {
+        let now = Self::on(self.medium.clone()).await?;
+        Ok((now.superblock.generation != self.superblock.generation).then_some(now))
+    }
+
+    /// Runs one of the tree's functions, whose failures are damage.
+    #[inline]
+    pub(crate) async fn run(
+        &self,
+        function: &Function,
+        request: Request<'_>,
+        place: Place,
+    ) -> Result<Answer, Error> {
+        self.medium.run(function, request, place).await.map_err(|error| match error {
+            client::Error::Failed(btree::BAD_VALUE) => Error::Damaged(BAD_VALUE),
+            client::Error::Failed(_) => Error::Damaged(BAD_NODE),
+            client::Error::Fault { kind: FaultKind::OutsideFiles, .. } => {
+                Error::Damaged("a node points outside the namespace or file")
+            }
+            error => error.into(),
+        })
     }
 }
 
@@ -74,7 +102,11 @@ impl Store {
     }
 
     async fn on(medium: Medium) -> Result<Self, Error> {
-        Ok(Self { current: Arc::new(Current::on(medium).await?.into()), place: Place::Anywhere })
+        Ok(Self {
+            current: Arc::new(Current::on(medium).await?.into()),
+            place: Place::Anywhere,
+            read_ahead: u32::MAX,
+        })
     }
 
     /// Why a lookup would now not be pushed down, if it would not.
@@ -113,45 +145,43 @@ impl Store {
 
     /// Like [`Store::get`], and also says what it took.
     pub async fn look_up(&self, key: &[u8]) -> Result<Lookup, Error> {
-        for _ in 0..REPLACEMENTS_MAX {
-            let current = self.current().await?;
+        let look_up = |current: Arc<Current>| async move {
             let store = &current.superblock;
-            let level = store.height.get() as u16 - 1;
-            let Some(query) =
-                Query::new_zeroed().fill(store.generation.get(), level, key).map(<[u8]>::to_vec)
+            let Some(query) = Query::new_zeroed()
+                .fill(store.generation.get(), store.root_level(), key)
+                .map(<[u8]>::to_vec)
             else {
                 return Ok(Lookup { value: None, reads: 0 });
             };
             let root = [Read { file: 0, offset: store.root.get(), len: store.node_bytes.get() }];
             let request = Request::new(&query).first_reads(&root).output_bytes_max(VALUE_BYTES_MAX);
-            let damage = match current.medium.run(&LOOKUP, request, self.place).await {
-                Ok(Answer { code, output, reads, .. }) => {
-                    return Ok(Lookup { value: (code == btree::FOUND).then_some(output), reads });
-                }
-                Err(client::Error::Failed(btree::BAD_VALUE)) => {
-                    "a value does not match its checksum"
-                }
-                Err(client::Error::Failed(_)) => {
-                    "a node does not match its checksum, or is out of place"
-                }
-                Err(client::Error::Fault { kind: FaultKind::OutsideFiles, .. }) => {
-                    "a node points outside the namespace or file"
-                }
-                Err(error) => return Err(error.into()),
-            };
-            Box::pin(self.follow_load(&current, damage)).await?;
-        }
-        Err(Error::Unsettled)
+            let Answer { code, output, reads, .. } =
+                current.run(&LOOKUP, request, self.place).await?;
+            Ok(Lookup { value: (code == btree::FOUND).then_some(output), reads })
+        };
+        self.following(look_up).await
     }
 
-    /// After a bad read of `seen`: moves on to the store that has replaced it, or reports damage.
-    async fn follow_load(&self, seen: &Current, damage: &'static str) -> Result<(), Error> {
-        let now = Current::on(seen.medium.clone()).await?;
-        if now.superblock.generation == seen.superblock.generation {
-            return Err(Error::Damaged(damage));
+    /// Makes an attempt, and after a bad read makes it again on the store that has replaced this.
+    #[inline]
+    pub(crate) async fn following<T, F>(
+        &self,
+        attempt: impl Fn(Arc<Current>) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        for _ in 0..REPLACEMENTS_MAX {
+            let current = self.current().await?;
+            match attempt(Arc::clone(&current)).await {
+                Err(damage @ Error::Damaged(_)) => {
+                    let successor = Box::pin(current.successor()).await?.ok_or(damage)?;
+                    *self.current.write() = successor;
+                }
+                result => return result,
+            }
         }
-        *self.current.write() = now;
-        Ok(())
+        Err(Error::Unsettled)
     }
 
     /// About `count` keys, spread evenly over the store; all of them if it has no more. It reads

@@ -100,6 +100,19 @@ impl Superblock {
         self.start.get()..self.start.get().saturating_add(self.len.get())
     }
 
+    pub(crate) fn root_level(&self) -> u16 {
+        self.height.get() as u16 - 1
+    }
+
+    pub(crate) fn last_leaf(&self) -> u64 {
+        self.first_leaf.get() + (self.leaves.get() - 1) * u64::from(self.node_bytes.get())
+    }
+
+    /// What a row takes of a leaf, on average.
+    pub(crate) fn row_bytes(&self) -> u64 {
+        (self.leaves.get() * u64::from(self.node_bytes.get()) / self.keys.get().max(1)).max(1)
+    }
+
     pub(crate) fn info(&self) -> Info {
         Info {
             keys: self.keys.get(),

@@ -1,7 +1,7 @@
 //! What pushdown functions and [`eviction`] policies are written against.
 //!
 //! A [`Function`] is safe `no_std` Rust. The same source runs natively and, through
-//! [`export_function!`], as eBPF.
+//! [`export_function!`], as eBPF. A [`Traversal`] is a simpler form of one.
 //!
 //! ```
 //! use downstack_policy::{Action, Frame, Function, Read, Span};
@@ -32,9 +32,11 @@ mod bytes;
 pub mod eviction;
 mod function;
 mod repeat;
+mod traversal;
 mod wrap;
 
 pub use abi::{Read, Span};
 pub use bytes::Bytes;
 pub use function::{Action, Cause, Checksum, Codec, Frame, Function, Next, call};
 pub use repeat::repeat;
+pub use traversal::{Block, End, Traversal};

@@ -34,6 +34,11 @@ impl Code {
         Self::check(&slots(bytes)?, Vec::new())
     }
 
+    /// How many instruction slots it has.
+    pub fn instruction_count(&self) -> usize {
+        self.instructions.len()
+    }
+
     fn check(slots: &[Slot], constants: Vec<u8>) -> Result<Self, LoadError> {
         within(slots.len(), INSTRUCTIONS_MAX, "instructions")?;
         let instructions = decode(slots)?;

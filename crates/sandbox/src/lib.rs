@@ -21,12 +21,14 @@ mod link;
 mod loop_helper;
 mod memory;
 mod program;
+mod source;
 mod translate;
 
 pub use check::Code;
 pub use error::{LoadError, Trap};
 pub use memory::Memory;
 pub use program::Program;
+pub use source::SourceLine;
 
 /// The largest object, debug information included.
 pub const OBJECT_BYTES_MAX: usize = 1 << 20;

@@ -39,27 +39,63 @@ struct Linker<'a> {
     new_sections: Vec<(usize, Range<usize>)>,
     callbacks: BTreeSet<usize>,
     loop_calls: Vec<usize>,
+    relocating: Option<Location>,
 }
 
 /// Returns the instructions, which begin with `entry`, and the constants.
 pub(crate) fn link(object: &[u8], entry: &str) -> Result<(Vec<Slot>, Vec<u8>), LoadError> {
     within(object.len(), OBJECT_BYTES_MAX, "bytes")?;
     let mut linker = Linker::new(object)?;
-    linker.place_function(linker.find(entry)?)?;
-    while let Some((origin, slots)) = linker.new_functions.pop() {
-        for (index, at) in slots.enumerate() {
-            linker.relocate_slot(at, (origin.0, origin.1 + (index * SLOT_BYTES) as u64))?;
-        }
-    }
-    while let Some((section, bytes)) = linker.new_sections.pop() {
-        linker.relocate_constants(section, bytes)?;
-    }
+    linker.run(entry)?;
     let Linker { mut slots, constants, callbacks, loop_calls, .. } = linker;
     loop_helper::append(&mut slots, &loop_calls, &callbacks);
     Ok((slots, constants))
 }
 
+/// The section's name and the offset in it of an instruction of the linked program, or without
+/// one, of the instruction that cannot be linked.
+pub(crate) fn origin<'a>(
+    object: &'a [u8],
+    entry: &str,
+    at: Option<usize>,
+) -> Option<(&'a [u8], u64)> {
+    let mut linker = Linker::new(object).ok()?;
+    let (section, offset) = match (linker.run(entry), at) {
+        (Err(_), _) => linker.relocating?,
+        (Ok(()), at) => {
+            let at = at.filter(|&at| at < linker.slots.len())?;
+            let before = linker.functions.iter().filter(|(_, start)| **start <= at);
+            let (&(section, offset), start) = before.max_by_key(|(_, start)| **start)?;
+            (section, offset + ((at - start) * SLOT_BYTES) as u64)
+        }
+    };
+    let header = linker.sections.section(SectionIndex(section)).ok()?;
+    Some((linker.sections.section_name(Le, header).ok()?, offset))
+}
+
+/// The bytes of the section that has `name`.
+pub(crate) fn section<'a>(object: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    let sections = Header::parse(object).ok()?.sections(Le, object).ok()?;
+    sections.section_by_name(Le, name.as_bytes())?.1.data(Le, object).ok()
+}
+
 impl<'a> Linker<'a> {
+    fn run(&mut self, entry: &str) -> Result<(), LoadError> {
+        self.place_function(self.find(entry)?)?;
+        while let Some((origin, slots)) = self.new_functions.pop() {
+            for (index, at) in slots.enumerate() {
+                let place = (origin.0, origin.1 + (index * SLOT_BYTES) as u64);
+                self.relocating = Some(place);
+                self.relocate_slot(at, place)?;
+            }
+        }
+        self.relocating = None;
+        while let Some((section, bytes)) = self.new_sections.pop() {
+            self.relocate_constants(section, bytes)?;
+        }
+        Ok(())
+    }
+
     fn new(object: &'a [u8]) -> Result<Self, LoadError> {
         let header = Header::parse(object).ok().filter(|header| {
             header.is_little_endian()
@@ -99,6 +135,7 @@ impl<'a> Linker<'a> {
             new_sections: Vec::new(),
             callbacks: BTreeSet::new(),
             loop_calls: Vec::new(),
+            relocating: None,
         })
     }
 

@@ -7,6 +7,20 @@
 /// `downstack_pushdown::btree::Lookup`.
 pub const BTREE: &[u8] = include_bytes!("../bpf/btree.o");
 
+/// `downstack_pushdown::btree::batch::Batch`, which only `downstack-kv` can use.
+#[doc(hidden)]
+pub const BTREE_BATCH: &[u8] = include_bytes!("../bpf/btree-batch.o");
+
+/// `downstack_pushdown::btree::range::Range`, likewise.
+#[doc(hidden)]
+pub const BTREE_RANGE: &[u8] = include_bytes!("../bpf/btree-range.o");
+
+/// `downstack_pushdown::hash_table::Get`.
+pub const HASH_TABLE: &[u8] = include_bytes!("../bpf/hash-table.o");
+
+/// `downstack_pushdown::search_tree::LowerBound`.
+pub const SEARCH_TREE: &[u8] = include_bytes!("../bpf/search-tree.o");
+
 /// `downstack_pushdown::sst::Get`.
 pub const SST: &[u8] = include_bytes!("../bpf/sst.o");
 

@@ -5,4 +5,6 @@
 #![forbid(unsafe_code)]
 
 pub mod btree;
+pub mod hash_table;
+pub mod search_tree;
 pub mod sst;

@@ -45,13 +45,13 @@ pub(crate) fn both_ways(disk: &Namespace) -> [Store; 2] {
 }
 
 /// Keys that share long prefixes, differ around word boundaries, and are full of NULs.
-fn key() -> impl Strategy<Value = Vec<u8>> {
+pub(crate) fn key() -> impl Strategy<Value = Vec<u8>> {
     let shared = prop_oneof![4 => 0..20usize, 1 => 440..460usize, 1 => 1015..1024usize];
     (shared, vec(prop::sample::select(vec![0, 1, b'a', 0xff]), 0..6))
         .prop_map(|(shared, end)| [vec![b'a'; shared], end].concat())
 }
 
-fn value() -> impl Strategy<Value = Vec<u8>> {
+pub(crate) fn value() -> impl Strategy<Value = Vec<u8>> {
     let len = prop_oneof![30 => 0..30usize, 8 => 400..600usize, 2 => 4000..4200usize, 1 => 65_400..65_600usize];
     (any::<u64>(), len).prop_map(|(seed, len)| noise(seed, len))
 }

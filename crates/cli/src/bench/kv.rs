@@ -4,6 +4,8 @@ use std::cell::Cell;
 
 use anyhow::{Context, Result, ensure};
 use downstack_client::Place;
+use downstack_control::Size;
+use downstack_kv::Keys;
 
 use super::{Load, Report};
 use crate::output::note;
@@ -18,6 +20,12 @@ pub(crate) struct Args {
     /// Walk the tree here, with a round trip for each level
     #[arg(long)]
     plain: bool,
+    /// Make each operation a scan of this many rows
+    #[arg(long, value_name = "ROWS", value_parser = clap::value_parser!(u64).range(1..))]
+    scan: Option<u64>,
+    /// The most that a scan reads at a time; 0 is one leaf
+    #[arg(long, value_name = "BYTES", requires = "scan")]
+    read_ahead: Option<Size>,
 }
 
 impl Args {
@@ -37,12 +45,26 @@ impl Args {
         let keys: Vec<Vec<u8>> = sample.iter().map(Vec::clone).collect();
         drop(sample);
 
+        let store = store.with_read_ahead(
+            self.read_ahead.map_or(u32::MAX, |it| it.0.min(u32::MAX.into()) as u32),
+        );
         let next = Cell::new(0);
         let mut report = self.load.measure(&disk, async move || {
             let key = &keys[next.replace((next.get() + 1) % keys.len())];
-            let lookup = store.look_up(key).await?;
-            lookup.value.context("a key has vanished: was another store loaded meanwhile?")?;
-            Ok(lookup.reads)
+            match self.scan {
+                Some(rows) => {
+                    let mut scan = store.scan(Keys::all().from(key)).limit(rows);
+                    while scan.next().await?.is_some() {}
+                    Ok(scan.reads())
+                }
+                None => {
+                    let lookup = store.look_up(key).await?;
+                    lookup
+                        .value
+                        .context("a key has vanished: was another store loaded meanwhile?")?;
+                    Ok(lookup.reads)
+                }
+            }
         })?;
         report.pushed_down = Some(pushed_down);
         Ok(report)

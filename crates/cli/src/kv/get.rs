@@ -11,7 +11,9 @@ use crate::connect::Connection;
 use crate::keys::Keys;
 use crate::output::Output;
 
-/// Each may hold a value of 16 MiB.
+/// Keys are asked for together while their values are likely to have no more than this.
+const BATCH_BYTES: u64 = 16 << 20;
+const BATCH_KEYS_MAX: u64 = 128;
 const GETS_IN_FLIGHT: usize = 16;
 
 #[derive(clap::Args)]
@@ -41,8 +43,20 @@ impl Args {
         });
         super::note_ordinary_reads(&disk, &store);
 
-        let mut values =
-            stream::iter(&keys.bytes).map(|key| store.get(key)).buffered(GETS_IN_FLIGHT);
-        keys.print(output, std::iter::from_fn(|| disk.block_on(values.next())))
+        let row_bytes = store.info().size / store.info().keys.max(1);
+        let at_once = (BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_KEYS_MAX) as usize;
+        let get = |keys: &[Vec<u8>]| match keys.len() > 1 && !self.plain {
+            true => disk.block_on(store.get_many(keys)).ok(),
+            false => None,
+        };
+        // One at a time after an error too, to tell which key it is.
+        let values = keys.bytes.chunks(at_once).flat_map(|keys| match get(keys) {
+            Some(values) => values.into_iter().map(Ok).collect::<Vec<_>>(),
+            None => {
+                let gets = stream::iter(keys).map(|key| store.get(key));
+                disk.block_on(gets.buffered(GETS_IN_FLIGHT).collect())
+            }
+        });
+        keys.print(output, values)
     }
 }

@@ -2,6 +2,7 @@
 
 mod get;
 mod load;
+mod range;
 mod table;
 mod verify;
 
@@ -22,6 +23,12 @@ pub(crate) enum Command {
     Load(load::Args),
     /// Print the value of each key, one a line; exit with 1 if any is absent
     Get(get::Args),
+    /// Print a range of rows as TSV, in the order of their keys
+    Scan(range::Scan),
+    /// Print how many keys a range has
+    Count(range::Range),
+    /// Print the exact sum of a range's values, or their least or greatest
+    Sum(range::Sum),
     /// Check a store against a file, with pushdown and without; exit with 1 if they differ
     Verify(verify::Args),
     /// Describe the store
@@ -33,6 +40,9 @@ impl Command {
         match self {
             Self::Load(args) => args.run(output),
             Self::Get(args) => args.run(output),
+            Self::Scan(args) => args.run(output),
+            Self::Count(range) => range.count(output),
+            Self::Sum(args) => args.run(output),
             Self::Verify(args) => args.run(output),
             Self::Info(connection) => describe(output, "", open(&connection.open()?)?.info()),
         }

@@ -69,6 +69,11 @@ impl OpenFile {
         })))
     }
 
+    /// One that belongs to no filesystem, and so is never mapped.
+    pub(crate) fn detached(path: &Path) -> Result<Self, Error> {
+        Self::new(path, Mailbox::new(Obstacle::Pending).into())
+    }
+
     /// The path that it was opened by.
     pub fn path(&self) -> &Path {
         &self.0.path

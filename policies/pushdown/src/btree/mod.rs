@@ -6,13 +6,23 @@
 //! entry is only a key, the least that the next child may hold; its children lie side by side, so
 //! it needs no pointer but the first.
 
-use core::mem::offset_of;
-use core::ops::ControlFlow;
+#[doc(hidden)]
+pub mod batch;
+#[doc(hidden)]
+pub mod lanes;
+mod node;
+#[doc(hidden)]
+pub mod range;
+#[doc(hidden)]
+pub mod totals;
 
-use downstack_policy::abi::INPUT_BYTES;
-use downstack_policy::{Action, Bytes, Cause, Checksum, Frame, Function, Read, Span, repeat};
+use core::mem::offset_of;
+
+use downstack_policy::{Action, Bytes, Cause, Checksum, Frame, Function, Read, Span};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use self::node::{Cursor, Entry, Node};
 
 /// The longest key.
 pub const KEY_BYTES_MAX: usize = 1024;
@@ -34,10 +44,6 @@ const HEADER_BYTES: u32 = size_of::<NodeHeader>() as u32;
 const BY_REFERENCE: u32 = 1 << 31;
 /// The level of a lookup that has passed its leaf and is reading the value.
 const IN_VALUE: u16 = u16::MAX;
-/// Sixteen comparisons, each of up to this many words.
-const SEARCH_TURNS_MAX: u32 = 16 * (KEY_BYTES_MAX as u32 / 8 + 1);
-
-type Node = Bytes<INPUT_BYTES>;
 
 /// The start of every node.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -117,62 +123,47 @@ impl Function for Lookup {
     #[inline(always)]
     fn call(frame: Frame<'_>) -> Action {
         let (cause, len) = (frame.cause(), frame.input_len());
+        let node = Node { input: frame.input, start: 0, len };
         let query = frame.scratch.view_mut::<Query>();
         match (cause, query.level == IN_VALUE) {
-            (Cause::Checksum(checksum), false) => visit_node(frame, checksum as u32),
+            (Cause::Checksum(checksum), false) => visit_node(frame, node, checksum),
             (Cause::Checksum(checksum), true) => visit_chunk(frame, checksum),
             (_, true) => {
                 frame.next.checksum(Checksum::Xxh3, Span::input(0, len), query.progress.get())
             }
             _ if len < HEADER_BYTES => frame.next.fail(BAD_NODE),
-            _ => frame.next.checksum(Checksum::Crc32c, Span::input(4, len - 4), 0),
+            _ => node.check(frame.next),
         }
     }
 }
 
 #[inline(always)]
-fn visit_node(frame: Frame<'_>, checksum: u32) -> Action {
-    let (here, node) = (frame.last_read(0), frame.input);
-    let query = frame.scratch.view_mut::<Query>();
-    let level = node.u16_at(offset_of!(NodeHeader, level) as u32);
-    let count = u32::from(node.u16_at(offset_of!(NodeHeader, count) as u32));
-    if node.u32_at(offset_of!(NodeHeader, checksum) as u32) != checksum
-        || node.u64_at(offset_of!(NodeHeader, generation) as u32) != query.generation.get()
-        || node.u64_at(offset_of!(NodeHeader, offset) as u32) != here.offset
-        || level != query.level.get()
-        || HEADER_BYTES + count * SLOT_BYTES > here.len
-    {
+fn visit_node(frame: Frame<'_>, node: Node<'_>, checksum: u64) -> Action {
+    let here = frame.last_read(0);
+    let Query { level, key_len, .. } = *frame.scratch.view_mut();
+    if !node.is_sound(checksum, frame.scratch, here.offset, level.get()) {
         return frame.next.fail(BAD_NODE);
     }
-    let Cursor { low: not_above, high, exact, .. } = search(node, count, query);
+    let Cursor { low: not_above, high, exact, .. } =
+        node.search(frame.scratch, offset_of!(Query, key) as u32, key_len.get().into());
     if not_above != high {
         return frame.next.fail(BAD_NODE);
     }
     if level > 0 {
-        query.level = (level - 1).into();
-        let first_child = node.u64_at(offset_of!(NodeHeader, first_child) as u32);
-        let offset = first_child.wrapping_add(u64::from(not_above) * u64::from(here.len));
-        return frame.next.read(Read { offset, ..here });
+        frame.scratch.view_mut::<Query>().level = level - 1;
+        return frame.next.read(Read { offset: node.child(not_above), ..here });
     }
-    if !exact {
-        return frame.next.done(ABSENT, Span::EMPTY);
+    match node.entry(not_above.wrapping_sub(1)) {
+        _ if !exact => frame.next.done(ABSENT, Span::EMPTY),
+        None => frame.next.fail(BAD_NODE),
+        Some(Entry { value, by_reference: true, .. }) => visit_reference(frame, value),
+        Some(Entry { value, end, .. }) => frame.next.done(FOUND, Span::input(value, end - value)),
     }
-    visit_entry(frame, not_above.wrapping_sub(1))
 }
 
 #[inline(always)]
-fn visit_entry(frame: Frame<'_>, index: u32) -> Action {
+fn visit_reference(frame: Frame<'_>, start: u32) -> Action {
     let (here, leaf) = (frame.last_read(0), frame.input);
-    let slot = slot_at(leaf, index);
-    let (key_start, key_len) = key_of(slot);
-    let start = key_start + key_len;
-    let end = if index == 0 { here.len } else { key_of(slot_at(leaf, index - 1)).0 };
-    if start > end || end > here.len {
-        return frame.next.fail(BAD_NODE);
-    }
-    if slot & BY_REFERENCE == 0 {
-        return frame.next.done(FOUND, Span::input(start, end - start));
-    }
     let offset = leaf.u64_at(start + offset_of!(ValueRef, offset) as u32);
     let len = leaf.u32_at(start + offset_of!(ValueRef, len) as u32);
     if len == 0 {
@@ -199,82 +190,5 @@ fn visit_chunk(frame: Frame<'_>, checksum: u64) -> Action {
         frame.next.done(FOUND, chunk)
     } else {
         frame.next.fail(BAD_VALUE)
-    }
-}
-
-#[inline(always)]
-fn slot_at(node: &Node, index: u32) -> u32 {
-    node.u32_at(HEADER_BYTES.wrapping_add(index.wrapping_mul(SLOT_BYTES)))
-}
-
-/// A binary search in progress. It packs into one word, so a turn loads and stores it once.
-#[derive(Clone, Copy)]
-struct Cursor {
-    /// Entries below this are not above the key.
-    low: u32,
-    /// Entries from this on are above it.
-    high: u32,
-    /// How many bytes of the middle entry are known to equal the key's.
-    equal: u32,
-    /// Whether the entry before `low` is the key.
-    exact: bool,
-}
-
-impl Cursor {
-    #[inline(always)]
-    fn pack(self) -> U64 {
-        let Self { low, high, equal, exact } = self;
-        (u64::from(low | high << 16) | u64::from(equal) << 32 | u64::from(exact) << 63).into()
-    }
-
-    #[inline(always)]
-    fn unpack(word: U64) -> Self {
-        let word = word.get();
-        let field = |shift: u32| u32::from((word >> shift) as u16);
-        Self { low: field(0), high: field(16), equal: field(32), exact: word >> 63 != 0 }
-    }
-}
-
-/// Finds the first entry above the key. Each turn of the one loop compares 8 bytes, because a
-/// loop within a loop would cost a call for every comparison.
-#[inline(always)]
-fn search(node: &Node, count: u32, query: &mut Query) -> Cursor {
-    query.progress = Cursor { low: 0, high: count, equal: 0, exact: false }.pack();
-    if count > 0 {
-        let query = &mut *query;
-        repeat(SEARCH_TURNS_MAX, move |_| {
-            let cursor = narrow(node, query, Cursor::unpack(query.progress));
-            query.progress = cursor.pack();
-            if cursor.low < cursor.high {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
-            }
-        });
-    }
-    Cursor::unpack(query.progress)
-}
-
-#[inline(always)]
-fn narrow(node: &Node, query: &Query, Cursor { low, high, equal, .. }: Cursor) -> Cursor {
-    let middle = (low + high) / 2;
-    let (start, len) = key_of(slot_at(node, middle));
-    let key_len = u32::from(query.key_len.get());
-    let left = len.min(key_len).wrapping_sub(equal);
-    let mask = if left < 8 { (1 << (left * 8)) - 1 } else { u64::MAX };
-    let mut entry = (node.u64_at(start + equal) & mask).swap_bytes();
-    let mut key = (query.key.u64_at(equal) & mask).swap_bytes();
-    if entry == key {
-        if left > 8 {
-            return Cursor { low, high, equal: equal + 8, exact: false };
-        }
-        (entry, key) = (len.into(), key_len.into());
-    }
-    if entry > key {
-        Cursor { low, high: middle, equal: 0, exact: false }
-    } else if entry < key {
-        Cursor { low: middle + 1, high, equal: 0, exact: false }
-    } else {
-        Cursor { low: middle + 1, high: middle + 1, equal: 0, exact: true }
     }
 }

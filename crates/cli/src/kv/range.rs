@@ -1,0 +1,176 @@
+//! `downstack kv scan`, `count` and `sum`.
+
+use std::ffi::OsString;
+use std::io::{self, BufWriter, Write};
+
+use anyhow::{Result, anyhow};
+use downstack_client::Place;
+use downstack_kv::{Error, Keys, NotNumbers, Store};
+use downstack_text::quoted;
+use serde_json::json;
+
+use crate::Verdict;
+use crate::connect::{Connection, Opened};
+use crate::keys::bytes_of;
+use crate::output::{Output, note};
+
+#[derive(clap::Args)]
+pub(crate) struct Range {
+    #[command(flatten)]
+    connection: Connection,
+    /// The first key. Keys are in the order of their bytes, so 10 comes before 9
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+    from: Option<OsString>,
+    /// The key at which to stop, which is left out
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+    to: Option<OsString>,
+    /// The last key, which is included
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+    through: Option<OsString>,
+    /// Only keys that start with this
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prefix: Option<OsString>,
+    /// Take keys, and print rows, in hexadecimal
+    #[arg(long)]
+    hex: bool,
+    /// Read the leaves here, and not on the target
+    #[arg(long)]
+    plain: bool,
+}
+
+impl Range {
+    fn open(&self) -> Result<(Opened, Store, Keys)> {
+        type Narrowing = fn(Keys, Vec<u8>) -> Keys;
+        let narrowings: [(_, Narrowing); 4] = [
+            (&self.from, Keys::from),
+            (&self.to, Keys::to),
+            (&self.through, Keys::through),
+            (&self.prefix, Keys::prefix),
+        ];
+        let mut keys = Keys::all();
+        for (word, narrow) in narrowings {
+            if let Some(word) = word {
+                keys = narrow(keys, bytes_of(word, self.hex)?);
+            }
+        }
+        let opened = self.connection.open()?;
+        let store = super::open(&opened)?;
+        super::note_ordinary_reads(&opened, &store);
+        Ok((
+            opened,
+            store.with_place(if self.plain { Place::Client } else { Place::Anywhere }),
+            keys,
+        ))
+    }
+
+    pub(super) fn count(self, output: Output) -> Result<Verdict> {
+        let (opened, store, keys) = self.open()?;
+        let count = opened.block_on(store.count(&keys))?;
+        output.result(&json!({ "count": count }), count)?;
+        Ok(Verdict::Yes)
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Scan {
+    #[command(flatten)]
+    range: Range,
+    /// At most this many rows
+    #[arg(long, value_name = "N")]
+    limit: Option<u64>,
+}
+
+impl Scan {
+    pub(super) fn run(self, output: Output) -> Result<Verdict> {
+        let ((opened, store, keys), hex) = (self.range.open()?, self.range.hex);
+        let (mut scan, mut out) = (
+            store.scan(keys).limit(self.limit.unwrap_or(u64::MAX)),
+            BufWriter::new(io::stdout().lock()),
+        );
+        let mut before_row = "[";
+        opened.block_on(async {
+            while let Some(row) = scan.next().await? {
+                let [key, value] = [row.0, row.1].map(|it| if hex { hex::encode(it).into() } else { it });
+                if !output.json {
+                    write_field(&mut out, &key, b'\t').and_then(|()| write_field(&mut out, &value, b'\n'))?;
+                    continue;
+                }
+                let not_text = |_| anyhow!("the key {} or its value is not UTF-8, which JSON needs; use --hex", quoted(&key));
+                let row = json!({ "key": str::from_utf8(&key).map_err(not_text)?, "value": str::from_utf8(&value).map_err(not_text)? });
+                write!(out, "{}{row}", std::mem::replace(&mut before_row, ","))?;
+            }
+            anyhow::Ok(())
+        })?;
+        if output.json {
+            writeln!(out, "{}]", before_row.trim_start_matches(','))?;
+        }
+        out.flush()?;
+        Ok(Verdict::Yes)
+    }
+}
+
+/// In quotes only where `kv load` would otherwise read something else.
+fn write_field(out: &mut impl Write, field: &[u8], end: u8) -> io::Result<()> {
+    if field.starts_with(b"\"") || field.iter().any(|byte| b"\t\r\n".contains(byte)) {
+        let parts: Vec<_> = field.split(|&byte| byte == b'"').collect();
+        return out.write_all(&[b"\"", &parts.join(&b"\"\""[..])[..], b"\"", &[end]].concat());
+    }
+    out.write_all(field).and_then(|()| out.write_all(&[end]))
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Sum {
+    #[command(flatten)]
+    range: Range,
+    /// Print the least value instead; exit with 1 if there is none
+    #[arg(long, conflicts_with = "max")]
+    min: bool,
+    /// Print the greatest value instead; exit with 1 if there is none
+    #[arg(long)]
+    max: bool,
+    /// Pass over values that are not numbers
+    #[arg(long)]
+    skip_others: bool,
+}
+
+impl Sum {
+    pub(super) fn run(self, output: Output) -> Result<Verdict> {
+        let (opened, store, keys) = self.range.open()?;
+        let (others, before) = (
+            if self.skip_others { NotNumbers::Skip } else { NotNumbers::Refuse },
+            opened.traffic(),
+        );
+        let found = opened.block_on(store.sum(&keys, others)).map_err(|error| match error {
+            Error::NotANumber(_) => anyhow!("{error} such as -12.5; --skip-others passes over it"),
+            error => error.into(),
+        })?;
+        let chosen = if self.min {
+            found.min
+        } else if self.max {
+            found.max
+        } else {
+            Some(found.sum)
+        };
+        let downstack_kv::Sum { count, skipped, sum, .. } = found;
+        if output.json {
+            // By hand, since a float would lose digits.
+            let [min, max] =
+                [found.min, found.max].map(|it| it.map_or("null".into(), |it| it.to_string()));
+            let traffic = opened.traffic() - before;
+            let (trips, bytes) = (traffic.round_trips, traffic.bytes_sent + traffic.bytes_received);
+            writeln!(
+                io::stdout(),
+                r#"{{"sum":{sum},"min":{min},"max":{max},"count":{count},"skipped":{skipped},"round_trips":{trips},"bytes_on_the_wire":{bytes}}}"#
+            )?;
+        } else {
+            if skipped > 0 {
+                note(format_args!("passed over {skipped} values that are not numbers"));
+            }
+            match chosen {
+                Some(number) => output.result(&(), number)?,
+                None => note("the range has no numbers"),
+            }
+        }
+        Ok(if chosen.is_some() { Verdict::Yes } else { Verdict::No })
+    }
+}

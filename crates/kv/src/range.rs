@@ -1,0 +1,237 @@
+//! Scans, counts and sums.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, LazyLock};
+
+use downstack_client::{Answer, Continuation, Function, Request};
+use downstack_pushdown::btree::range::{self, LEAF_WORK, Query, ROW_WORK, Range, STEP_WORK, Task};
+use downstack_pushdown::btree::totals::Totals;
+use futures_util::future::try_join_all;
+use zerocopy::FromBytes;
+
+use crate::rows::{MALFORMED, Value, take_row};
+use crate::store::Current;
+use crate::{Error, Keys, NotNumbers, Store, Sum};
+
+const RUN_BYTES_MAX: u64 = 128 << 10;
+/// The values that a scan reads at once, beyond those that come with their rows: this many, or
+/// until they have this much.
+const FETCHES_MAX: usize = 64;
+const FETCH_BYTES: u64 = 4 << 20;
+
+static RANGE: LazyLock<Function> =
+    LazyLock::new(|| Function::with_native::<Range>(downstack_objects::BTREE_RANGE));
+
+/// A key and its value.
+pub type Pair = (Vec<u8>, Vec<u8>);
+
+/// The rows of a range, in order. They come about 55 KiB at a time, and only when they are asked
+/// for. All are of one store: a load that replaces it does not disturb the scan, but a second one
+/// may end it with [`Error::Replaced`].
+#[must_use = "nothing is read until `next` is called"]
+pub struct Scan {
+    store: Store,
+    keys: Keys,
+    limit: u64,
+    stage: Stage,
+    /// Those whose values have been fetched come first.
+    ready: VecDeque<Pair>,
+    pending: VecDeque<(Vec<u8>, Value)>,
+    reads: u64,
+}
+
+enum Stage {
+    New,
+    Begun(Arc<Current>, Option<Box<Continuation>>),
+}
+
+impl Store {
+    /// The same store, whose scans, counts and sums read at most this many bytes of leaves at a
+    /// time, and always at least one leaf. The default suits the size of its rows.
+    pub fn with_read_ahead(&self, bytes: u32) -> Self {
+        Self { read_ahead: bytes, ..self.clone() }
+    }
+
+    /// The rows of `keys`.
+    pub fn scan(&self, keys: Keys) -> Scan {
+        let (ready, pending, reads) = Default::default();
+        Scan {
+            store: self.clone(),
+            keys,
+            limit: u64::MAX,
+            stage: Stage::New,
+            ready,
+            pending,
+            reads,
+        }
+    }
+
+    /// How many of `keys` there are. Only that number crosses the network.
+    pub async fn count(&self, keys: &Keys) -> Result<u64, Error> {
+        Ok(self.total(keys, Task::Count).await?.count)
+    }
+
+    /// The exact sum, least and greatest of the values of `keys`. Only those cross the network.
+    ///
+    /// A number is text: a sign if any, and digits with at most 18 after a point. Its integer part
+    /// must fit 64 bits with a sign.
+    pub async fn sum(&self, keys: &Keys, not_numbers: NotNumbers) -> Result<Sum, Error> {
+        self.total(keys, if not_numbers == NotNumbers::Skip { Task::SumNumbers } else { Task::Sum })
+            .await
+    }
+
+    async fn total(&self, keys: &Keys, task: Task) -> Result<Sum, Error> {
+        if keys.is_empty() {
+            return Ok(Sum::default());
+        }
+        match self.begin(keys, task, u64::MAX).await?.1 {
+            Answer { code: range::NOT_A_NUMBER, output, .. } => Err(Error::NotANumber(output)),
+            Answer { output, .. } => {
+                Totals::read_from_bytes(&output).map(Sum::of).map_err(|_| MALFORMED)
+            }
+        }
+    }
+
+    /// The first part of the answer, and the store that it is of.
+    async fn begin(
+        &self,
+        keys: &Keys,
+        task: Task,
+        limit: u64,
+    ) -> Result<(Arc<Current>, Answer), Error> {
+        let begin = |current: Arc<Current>| async move {
+            let store = &current.superblock;
+            let ends: Vec<&[u8]> =
+                [&keys.start].into_iter().chain(&keys.end).map(Vec::as_slice).collect();
+            let run_bytes = current.run_bytes(task, limit, self.read_ahead);
+            let query = current.query(&ends, 2, |walk| {
+                Query::new(walk, task, store.last_leaf(), limit, run_bytes)
+            });
+            let answer = current.run(&RANGE, current.part(&query), self.place).await?;
+            Ok((current, answer))
+        };
+        self.following(begin).await
+    }
+}
+
+impl Current {
+    /// As many leaves as one step is likely to get through, or as are likely to have `limit` rows.
+    fn run_bytes(&self, task: Task, limit: u64, most: u32) -> u32 {
+        let store = &self.superblock;
+        let (node, row_bytes) = (u64::from(store.node_bytes.get()), store.row_bytes());
+        let row_work = match task {
+            Task::Scan => u64::from(ROW_WORK) + row_bytes / 32,
+            Task::Count => 0,
+            // A value is taken to be a third of its row.
+            Task::Sum | Task::SumNumbers => u64::from(ROW_WORK) + (row_bytes / 3).min(20),
+        };
+        let rows = (node / row_bytes).max(1);
+        let leaves = u64::from(STEP_WORK) / (u64::from(LEAF_WORK) + node / 512 + rows * row_work);
+        let leaves = leaves.min(limit.div_ceil(rows).saturating_add(1));
+        (leaves.min(RUN_BYTES_MAX.min(most.into()) / node).max(1) * node) as u32
+    }
+
+    /// Every read after the descent gets past a leaf or a row, so no chain can be longer than this.
+    fn part<'a>(&self, query: &'a [u8]) -> Request<'a> {
+        let store = &self.superblock;
+        let reads = [store.leaves.get(), store.info().keys, 2 * u64::from(store.height.get())];
+        Request::new(query).in_parts().reads_max(reads.into_iter().fold(1, u64::saturating_add))
+    }
+}
+
+impl Scan {
+    /// Ends after this many rows, and reads no further ahead than they need. It has no effect once
+    /// the scan has begun.
+    pub fn limit(self, limit: u64) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// How many reads of the disk its function has made so far, wherever they were issued.
+    pub fn reads(&self) -> u64 {
+        self.reads
+    }
+
+    /// The next row. After an error, or if the future is dropped, it may be called again.
+    pub async fn next(&mut self) -> Result<Option<Pair>, Error> {
+        while self.ready.is_empty() {
+            match Box::pin(self.advance()).await {
+                Ok(true) => {}
+                Ok(false) => return Ok(None),
+                Err(error) => return Err(self.explain(error).await),
+            }
+        }
+        Ok(self.ready.pop_front())
+    }
+
+    pub(crate) fn next_if_ready(&mut self) -> Option<Pair> {
+        self.ready.pop_front()
+    }
+
+    /// Says whether there may be more rows.
+    async fn advance(&mut self) -> Result<bool, Error> {
+        let (current, answer) = match &self.stage {
+            Stage::New if self.keys.is_empty() || self.limit == 0 => return Ok(false),
+            Stage::New => self.store.begin(&self.keys, Task::Scan, self.limit).await?,
+            Stage::Begun(current, _) if !self.pending.is_empty() => {
+                let rows = fetch_some(current, &self.pending).await?;
+                self.pending.drain(..rows.len());
+                self.ready.extend(rows);
+                return Ok(true);
+            }
+            Stage::Begun(_, None) => return Ok(false),
+            Stage::Begun(current, Some(rest)) => {
+                let request = current.part(&[]).resume(rest);
+                (Arc::clone(current), current.run(&RANGE, request, self.store.place).await?)
+            }
+        };
+        let (mut output, mut rows) = (&answer.output[..], Vec::new());
+        while !output.is_empty() {
+            rows.push(take_row(&mut output).ok_or(MALFORMED)?);
+        }
+        for row in rows {
+            match row {
+                (key, Value::Here(value)) if self.pending.is_empty() => {
+                    self.ready.push_back((key, value))
+                }
+                row => self.pending.push_back(row),
+            }
+        }
+        (self.stage, self.reads) = (Stage::Begun(current, answer.rest), self.reads + answer.reads);
+        Ok(true)
+    }
+
+    /// What looks like damage is not, if the store has been replaced.
+    async fn explain(&self, error: Error) -> Error {
+        match (&error, &self.stage) {
+            (Error::Damaged(_), Stage::Begun(current, _)) => match current.successor().await {
+                Ok(Some(_)) => Error::Replaced,
+                _ => error,
+            },
+            _ => error,
+        }
+    }
+}
+
+/// The first few of `pending`, with their values.
+async fn fetch_some(
+    current: &Current,
+    pending: &VecDeque<(Vec<u8>, Value)>,
+) -> Result<Vec<Pair>, Error> {
+    let (mut fetches, mut bytes) = (Vec::new(), 0);
+    for (key, value) in pending.iter().take(FETCHES_MAX) {
+        if bytes >= FETCH_BYTES {
+            break;
+        }
+        bytes += if let Value::Apart(place) = value { place.len.get().into() } else { 0 };
+        fetches.push(async move {
+            Ok((key.clone(), current.fetch(value.clone()).await?.ok_or(MALFORMED)?))
+        });
+    }
+    try_join_all(fetches).await
+}
+
+impl std::fmt::Debug for Scan {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Scan({:?})", self.keys)
+    }
+}

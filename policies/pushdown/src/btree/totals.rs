@@ -1,0 +1,124 @@
+//! Exact sums of values that are decimal numbers.
+
+use zerocopy::little_endian::{I64, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// The most digits after the point.
+pub const PLACES: u32 = 18;
+/// The unit of a fraction is one in this many.
+pub const ONE: u64 = 10u64.pow(PLACES);
+/// The longest text that can be a number.
+pub(super) const TEXT_BYTES_MAX: u32 = 48;
+
+/// A number, as the integer below it and what it has beyond that.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Number {
+    /// Its floor.
+    pub whole: I64,
+    /// Below [`ONE`].
+    pub fraction: U64,
+}
+
+impl Number {
+    #[inline(always)]
+    fn is_below(self, other: Self) -> bool {
+        self.whole < other.whole || (self.whole == other.whole && self.fraction < other.fraction)
+    }
+}
+
+/// What has been seen of a range.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Totals {
+    /// Rows; in a sum, those that are numbers.
+    pub rows: U64,
+    /// Rows that are not.
+    pub skipped: U64,
+    /// The floor of the sum: its low word, then its high.
+    pub whole: [U64; 2],
+    /// The rest of the sum.
+    pub fraction: U64,
+    /// The least, if there are rows.
+    pub min: Number,
+    /// The greatest.
+    pub max: Number,
+}
+
+impl Totals {
+    #[inline(always)]
+    pub(super) fn add(&mut self, number: Number) {
+        if self.rows == 0 || number.is_below(self.min) {
+            self.min = number;
+        }
+        if self.rows == 0 || self.max.is_below(number) {
+            self.max = number;
+        }
+        let fraction = self.fraction.get().wrapping_add(number.fraction.get());
+        let carry = u64::from(fraction >= ONE);
+        self.fraction = fraction.wrapping_sub(carry * ONE).into();
+        let (low, first) = self.whole[0].get().overflowing_add(number.whole.get() as u64);
+        let (low, second) = low.overflowing_add(carry);
+        let sign = (number.whole.get() >> 63) as u64;
+        let high = self.whole[1]
+            .get()
+            .wrapping_add(sign)
+            .wrapping_add(u64::from(first) + u64::from(second));
+        (self.whole, self.rows) =
+            ([low.into(), high.into()], self.rows.get().wrapping_add(1).into());
+    }
+}
+
+/// A number that is being read: an optional sign, and digits with at most one point among them.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Reading {
+    whole: U64,
+    fraction: U64,
+    /// What the last digit after the point was worth, or 0 before the point.
+    unit: U64,
+    flags: u8,
+}
+
+const NEGATIVE: u8 = 1;
+const HAS_DIGIT: u8 = 2;
+const INVALID: u8 = 4;
+
+impl Reading {
+    /// Takes the byte at `index` of the text. Says whether it can still be a number.
+    #[inline(always)]
+    pub(super) fn take(&mut self, index: u32, byte: u8) -> bool {
+        let (digit, unit) = (u64::from(byte.wrapping_sub(b'0')), self.unit.get());
+        match byte {
+            b'0'..=b'9' if unit == 0 && self.whole < u64::MAX / 10 => {
+                self.whole = (self.whole.get() * 10 + digit).into();
+                self.flags |= HAS_DIGIT;
+            }
+            b'0'..=b'9' if unit > 1 => {
+                self.unit = (unit / 10).into();
+                self.fraction =
+                    self.fraction.get().wrapping_add(digit.wrapping_mul(unit / 10)).into();
+                self.flags |= HAS_DIGIT;
+            }
+            b'0' if unit == 1 => {}
+            b'.' if unit == 0 => self.unit = ONE.into(),
+            b'-' if index == 0 => self.flags |= NEGATIVE,
+            b'+' if index == 0 => {}
+            _ => self.flags |= INVALID,
+        }
+        self.flags & INVALID == 0
+    }
+
+    /// The number, if that is what the text was and its floor fits 64 bits.
+    #[inline(always)]
+    pub(super) fn finish(self) -> Option<Number> {
+        let (size, fraction) = (self.whole.get(), self.fraction.get());
+        let (whole, fraction, size_max) = match (self.flags & NEGATIVE, fraction) {
+            (0, _) => (size, fraction, i64::MAX as u64),
+            (_, 0) => (size.wrapping_neg(), 0, 1 << 63),
+            _ => (!size, ONE.wrapping_sub(fraction), i64::MAX as u64),
+        };
+        let is_number = self.flags & (HAS_DIGIT | INVALID) == HAS_DIGIT && size <= size_max;
+        is_number.then_some(Number { whole: (whole as i64).into(), fraction: fraction.into() })
+    }
+}

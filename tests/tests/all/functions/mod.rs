@@ -1,0 +1,144 @@
+//! Functions that users write: the iterator form, streams, the harness and `downstack function`.
+
+mod needs_clang;
+mod needs_toolchain;
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use downstack_client::blocking::Namespace;
+use downstack_client::{Answer, Budget, Error, Function, Harness, Place, Read, Request, Start};
+use downstack_policy::{Action, Frame, Span, Traversal};
+use downstack_pushdown::{hash_table, search_tree};
+use downstack_testkit::{Script, puppet};
+use downstack_tests::{Served, noise, scratch_dir};
+use futures_util::{StreamExt, TryStreamExt};
+use proptest::collection::{btree_map, vec};
+use proptest::prelude::*;
+use zerocopy::IntoBytes;
+
+fn put(disk: &Namespace, mut image: Vec<u8>) {
+    image.resize(image.len().next_multiple_of(512), 0);
+    disk.write(0, &image).unwrap();
+}
+
+/// The outcome, which must be the same in the sandbox and natively, with a budget and without.
+fn everywhere<T: Traversal>(
+    disk: &Namespace,
+    function: &Function,
+    query: &T::Query,
+    reads: u32,
+) -> Result<Answer, String> {
+    let start = Start::of::<T>(query);
+    let run = |place, reads| {
+        let request = start.request().place(place).budget(Budget { reads, ..Budget::MAX });
+        disk.run(function, request.reads_max(500)).map_err(|error| error.to_string())
+    };
+    let first = run(Place::Target, u32::MAX);
+    assert!(first == run(Place::Target, reads) && first == run(Place::Client, reads));
+    first
+}
+
+#[test]
+fn a_hash_table_answers_as_a_map_does_for_any_budget() {
+    use hash_table::{Cell, FOUND, Get, Query};
+    let served = Served::memory("1MiB");
+    let (disk, function) =
+        (served.connect(), Function::with_native::<Get>(downstack_objects::HASH_TABLE));
+    let rows = btree_map(0..60u64, vec(any::<u8>(), 0..40), 0..40);
+    proptest!(ProptestConfig::with_cases(20), |(rows in rows, buckets in 1..9u32, reads in 0..4u32)| {
+        let query = |key| Query { table: 8, buckets: buckets.try_into().unwrap(), key };
+        let mut image = vec![0; 8 + 8 * buckets as usize];
+        for (&key, value) in &rows {
+            let (bucket, at) = (query(key).bucket() as usize, image.len() as u64);
+            let next = u64::from_le_bytes(*image[bucket..].first_chunk().unwrap()).into();
+            let place = if value.is_empty() { 0 } else { at + size_of::<Cell>() as u64 };
+            let cell = Cell { next, key: key.into(), value: place.into(), value_len: (value.len() as u32).into() };
+            image[bucket..][..8].copy_from_slice(&at.to_le_bytes());
+            image.extend([cell.as_bytes(), value].concat());
+        }
+        put(&disk, image);
+        for key in 0..60 {
+            let answer = everywhere::<Get>(&disk, &function, &query(key), reads).unwrap();
+            prop_assert_eq!((answer.code == FOUND).then_some(&answer.output), rows.get(&key));
+        }
+    });
+}
+
+#[test]
+fn a_search_tree_gives_the_lower_bound_for_any_budget_and_a_cycle_ends_in_an_error() {
+    use search_tree::{FOUND, LowerBound, Query};
+    let served = Served::memory("1MiB");
+    let (disk, function) =
+        (served.connect(), Function::with_native::<LowerBound>(downstack_objects::SEARCH_TREE));
+    proptest!(ProptestConfig::with_cases(20), |(rows in vec((0..50u64, any::<u64>()), 1..40), reads in 0..4u32)| {
+        // The first place is the null one.
+        let (mut nodes, mut model) = (vec![[0; 4]], BTreeMap::new());
+        for (key, value) in rows {
+            if *model.entry(key).or_insert(value) != value {
+                continue;
+            }
+            let (mut at, new) = (1, nodes.len());
+            nodes.push([key, value, 0, 0]);
+            while at != new {
+                let side = if key < nodes[at][0] { 2 } else { 3 };
+                if nodes[at][side] == 0 {
+                    nodes[at][side] = 32 * new as u64;
+                }
+                at = nodes[at][side] as usize / 32;
+            }
+        }
+        put(&disk, nodes.as_bytes().into());
+        for key in 0..52 {
+            let answer = everywhere::<LowerBound>(&disk, &function, &Query { root: 32, key }, reads).unwrap();
+            let expected = model.range(key..).next().map(|(&key, &value)| [key, value].as_bytes().to_vec());
+            prop_assert_eq!((answer.code == FOUND).then_some(answer.output), expected);
+        }
+    });
+    put(&disk, [[0; 4], [5, 0, 64, 0], [1, 0, 0, 32u64]].as_bytes().into());
+    let outcome = everywhere::<LowerBound>(&disk, &function, &Query { root: 32, key: 3 }, 7);
+    assert_eq!(outcome.unwrap_err(), "the chain did not end within 500 reads");
+}
+
+#[test]
+fn a_stream_reads_only_as_far_as_it_is_consumed_and_has_one_limit() {
+    let served = Served::memory("1MiB");
+    let (disk, function, bytes) =
+        (served.connect(), Function::from_object(puppet()), noise(1, 1 << 20));
+    disk.write(0, &bytes).unwrap();
+    let read = |part: u64| [Read { file: 0, offset: part << 17, len: 1 << 17 }];
+    let emit = |script: Script, part| script.emit_and_read(Span::input(0, 1 << 17), &read(part));
+    let script = (1..8).fold(Script::default().read(&read(0)), emit).return_input(1 << 17);
+    for place in [Place::Target, Place::Client] {
+        let request = Request::new(script.query()).place(place).output_bytes_max(1 << 17);
+        let stream =
+            |request| disk.as_async().stream(&function, request).map_ok(|part| part.output);
+        assert!(disk.block_on(stream(request.reads_max(8)).try_concat()).unwrap() == bytes);
+        let before = disk.as_async().traffic();
+        assert_eq!(disk.block_on(stream(request).take(2).count()), 2);
+        assert_eq!((disk.as_async().traffic() - before).round_trips, 2);
+        let parts: Vec<_> = disk.block_on(stream(request.reads_max(7)).collect());
+        assert!(matches!(&parts[7..], [Err(Error::TooLong { limit: 7, .. })]));
+    }
+}
+
+#[test]
+fn the_harness_notices_an_object_that_is_not_its_source() {
+    struct Other;
+    impl downstack_policy::Function for Other {
+        fn call(frame: Frame<'_>) -> Action {
+            frame.next.done(7, Span::EMPTY)
+        }
+    }
+    let folder = scratch_dir();
+    let [object, data] = ["f.o", "data"].map(|name| folder.path().join(name));
+    fs::write(&object, downstack_objects::SEARCH_TREE).unwrap();
+    fs::write(&data, [4u64, 40, 0, 0].as_bytes()).unwrap();
+    let harness = || Harness::over([&data]).unwrap().object(&object).unwrap();
+    let start = Start::of::<search_tree::LowerBound>(&search_tree::Query { root: 0, key: 3 });
+    let answer = harness().native::<search_tree::LowerBound>().run(start.request()).unwrap();
+    assert_eq!(answer.output, [4u64, 40].as_bytes());
+    let error = harness().native::<Other>().run(start.request()).unwrap_err().to_string();
+    assert!(error.contains("in the sandbox it gives") && error.contains("but natively"), "{error}");
+    assert!(matches!(Harness::over([&data]).unwrap().object(&data), Err(Error::Refused(_))));
+}
