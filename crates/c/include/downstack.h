@@ -35,7 +35,8 @@ void downstack_options_destroy(downstack_options_t *options);
  * For files and RocksDB:
  *   url                      the target, if it is not where the kernel is connected
  * For RocksDB:
- *   sampling (0.01), cache_bytes (256MiB), tables_max, reads_at_once (4), use_page_cache */
+ *   sampling (0.01), cache_bytes (256MiB), tables_max (16384), reads_at_once (4), use_page_cache
+ *   read_only                "true" for a database that is open read-only, and is no secondary */
 int downstack_options_set(downstack_options_t *options, const char *name, const char *value,
                           char **error);
 
@@ -97,7 +98,8 @@ int downstack_namespace_run(const downstack_namespace_t *disk, const downstack_f
 typedef struct downstack_filesystem downstack_filesystem_t;
 typedef struct downstack_file downstack_file_t;
 
-/* Fails only for a wrong path or wrong options. Without pushdown, ordinary reads answer. */
+/* Fails only if `path` cannot be opened or an option is invalid. Without pushdown, ordinary reads
+ * answer. */
 downstack_filesystem_t *downstack_filesystem_attach(const char *path,
                                                     const downstack_options_t *options,
                                                     char **error);
@@ -121,8 +123,9 @@ int downstack_filesystem_run(const downstack_filesystem_t *filesystem,
 typedef struct downstack_reader downstack_reader_t;
 typedef struct downstack_family downstack_family_t;
 
-/* `folder` must be that of the database which this process has open. Fails only for a wrong folder
- * or wrong options. Without pushdown, RocksDB answers. */
+/* `folder` must be that of the database whose handle is given later. Where RocksDB has no
+ * rocksdb_get_db_identity(), as in 7.8, that of another which this process has open goes unnoticed.
+ * Fails only if it cannot be read or an option is invalid. Without pushdown, RocksDB answers. */
 downstack_reader_t *downstack_reader_open(const char *folder, const downstack_options_t *options,
                                           char **error);
 void downstack_reader_destroy(downstack_reader_t *reader);
@@ -165,9 +168,12 @@ typedef struct downstack_source_v1 {
     void (*destroy)(void *context);
 } downstack_source_v1_t;
 
-/* Takes over `source`'s context, even if it fails, which it does only for a NULL argument. */
+/* Takes over `source`'s context, even if it fails, which it does only for a NULL argument. The
+ * name is the column family's. The identity is the database's, or empty if it cannot be had. */
 downstack_family_t *downstack_family_create_v1(const downstack_reader_t *reader, const char *name,
-                                               size_t name_len, const downstack_source_v1_t *source);
+                                               size_t name_len, const char *identity,
+                                               size_t identity_len,
+                                               const downstack_source_v1_t *source);
 /* These copy what they are given. A NULL `value` is an absent key. */
 void downstack_results_add_value(downstack_results_t *results, const char *value, size_t len);
 void downstack_results_add_incomplete(downstack_results_t *results);

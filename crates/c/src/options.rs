@@ -27,7 +27,8 @@ fn set(options: &mut Options, name: &str, value: &Text) -> Outcome<()> {
         }
         "sampling" => options.sampling = value.str()?.parse()?,
         "cache_bytes" => options.cache_bytes = value.str()?.parse::<Size>()?.0,
-        "tables_max" => options.tables_max = Some(value.str()?.parse()?),
+        "tables_max" => options.tables_max = value.str()?.parse()?,
+        "read_only" => options.read_only = value.str()?.parse()?,
         "reads_at_once" => options.reads_at_once = value.str()?.parse()?,
         "use_page_cache" => options.use_page_cache = Some(value.str()?.parse()?),
         _ => return Err("there is no such option".into()),

@@ -54,11 +54,15 @@ export! {
         reader: Option<&Reader>,
         name: *const u8,
         name_len: usize,
+        identity: *const u8,
+        identity_len: usize,
         callbacks: Option<&Callbacks>,
     ) -> Option<Box<Family>> {
-        let mut source = Lent { callbacks: *callbacks?, name: String::new() };
-        // SAFETY: the header asks for `name_len` bytes.
-        source.name = String::from_utf8_lossy(unsafe { slice(name, name_len) }.ok()?).into();
+        let mut source = Lent { callbacks: *callbacks?, name: String::new(), identity: None };
+        // SAFETY: the header asks for that many bytes of each.
+        let texts = unsafe { [slice(name, name_len).ok()?, slice(identity, identity_len).ok()?] };
+        let [name, identity] = texts.map(|text| String::from_utf8_lossy(text).into_owned());
+        (source.name, source.identity) = (name, Some(identity).filter(|it| !it.is_empty()));
         Some(reader?.family(source).into())
     }
 

@@ -26,6 +26,7 @@ pub(crate) struct Callbacks {
 pub(crate) struct Lent {
     pub(crate) callbacks: Callbacks,
     pub(crate) name: String,
+    pub(crate) identity: Option<String>,
 }
 
 // SAFETY: that promise.
@@ -68,6 +69,10 @@ impl Source for Lent {
 
     fn name(&self) -> String {
         self.name.clone()
+    }
+
+    fn identity(&self) -> Option<String> {
+        self.identity.clone()
     }
 
     fn get(&self, key: &[u8], tier: Tier) -> Result<Option<Vec<u8>>, Status> {

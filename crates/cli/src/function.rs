@@ -140,7 +140,8 @@ impl Run {
             }
         };
         let answer = answer.map_err(|error| explain(&function, error))?;
-        let (code, reads, round_trips) = (answer.code, answer.reads, (opened.traffic() - before).round_trips);
+        let (code, reads, round_trips) =
+            (answer.code, answer.reads, (opened.traffic() - before).round_trips);
         let text = hex::encode(&answer.output);
         if output.json {
             output.result(&json!({ "code": code, "output": text, "reads": reads, "round_trips": round_trips }), "")?;

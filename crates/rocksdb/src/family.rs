@@ -15,9 +15,11 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
 use crate::counts::{Counters, Way};
+use crate::follower::{Followed, Order};
 use crate::options_file::OptionsFile;
 use crate::plan::{GET, Plan, Value};
-use crate::reader::{Followed, Order};
+use crate::reader::outside_tokio;
+use crate::standing::{Standing, is_another, is_locked_here};
 use crate::view::View;
 use crate::{Counts, Fallback, Reader, Source, Tier};
 
@@ -32,9 +34,6 @@ pub struct Family<S: Source> {
     reader: Reader,
     source: Arc<S>,
     followed: Arc<Followed>,
-    /// What rules pushdown out for good.
-    ruled_out: Option<(Fallback, String)>,
-    use_page_cache: bool,
     counters: Counters,
 }
 
@@ -47,32 +46,36 @@ enum Step {
 impl<S: Source> Family<S> {
     pub(crate) fn new(reader: Reader, source: S) -> Self {
         let (shared, source) = (&reader.shared, Arc::new(source));
-        let file = OptionsFile::read(&shared.folder);
-        let reasons = match &file {
-            Ok(file) => file.obstacles(&source.name()).into_iter().map(|(_, why)| why).collect(),
-            Err(why) => vec![why.clone()],
-        };
-        let ruled_out = match shared.filesystem.as_async().obstacle() {
-            _ if !reasons.is_empty() => Some((Fallback::Options, reasons.join("; "))),
-            Some(Obstacle::Unsupported(why)) => Some((Fallback::Filesystem, why)),
-            _ => None,
+        let (name, folder) = (source.name(), &shared.folder);
+        let standing = match (OptionsFile::read(folder), shared.filesystem.as_async().obstacle()) {
+            (_, Some(Obstacle::Unsupported(why))) => Standing::never(Fallback::Filesystem, why),
+            _ if source.identity().is_some_and(|identity| is_another(folder, &identity)) => {
+                Standing::never(Fallback::Options, "the folder is another database's")
+            }
+            _ if !shared.options.read_only && !is_locked_here(folder) => Standing::never(
+                Fallback::Options,
+                "this process does not have that folder's database open for writing; \
+                 if it is open read-only, and is no secondary, set read_only",
+            ),
+            (Ok(file), _) => Standing::default().after(&file, &name),
+            (Err(why), _) => Standing::unknown(why),
         };
         let followed = Arc::new(Followed {
+            name,
+            standing: Arc::new(standing).into(),
             view: Default::default(),
             is_stale: true.into(),
             source: Mutex::new(Some(source.clone())),
         });
-        if ruled_out.is_none() {
-            drop(reader.orders.send(Order::Follow(Arc::downgrade(&followed))));
-        }
-        let is_buffered = file.is_ok_and(|file| !file.reads_directly());
-        let use_page_cache = shared.options.use_page_cache.unwrap_or(is_buffered);
-        Self { reader, source, followed, ruled_out, use_page_cache, counters: Counters::default() }
+        drop(reader.orders.send(Order::Follow(Arc::downgrade(&followed))));
+        Self { reader, source, followed, counters: Counters::default() }
     }
 
     /// What RocksDB's `Get` would return.
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, S::Error> {
-        let outcome = self.admit().and_then(|()| self.try_get(key).map_err(Way::Fallback));
+        let outcome = self
+            .admit(1)
+            .and_then(|page_cache| self.try_get(key, page_cache).map_err(Way::Fallback));
         let (way, value) = match outcome {
             Ok((value, way)) => (way, Ok(value)),
             Err(way) => (way, self.source.get(key, Tier::All)),
@@ -85,8 +88,8 @@ impl<S: Source> Family<S> {
     /// requests are under way together. If one key must fall back, they all do.
     pub fn multi_get<K: AsRef<[u8]>>(&self, keys: &[K]) -> Vec<Result<Option<Vec<u8>>, S::Error>> {
         let keys: Vec<&[u8]> = keys.iter().map(AsRef::as_ref).collect();
-        let outcomes = match self.admit() {
-            Ok(()) => self.try_multi_get(&keys),
+        let outcomes = match self.admit(keys.len()) {
+            Ok(page_cache) => self.try_multi_get(&keys, page_cache),
             Err(way) => {
                 keys.iter().for_each(|_| self.counters.add(way));
                 return self.source.multi_get(&keys);
@@ -103,7 +106,7 @@ impl<S: Source> Family<S> {
 
     /// Why no get can now be pushed down, if none can.
     pub fn obstacle(&self) -> Option<String> {
-        if let Some((_, why)) = &self.ruled_out {
+        if let Some((_, why)) = &self.followed.standing.load().ruled_out {
             return Some(why.clone());
         }
         if let Some(obstacle) = self.reader.shared.filesystem.as_async().obstacle() {
@@ -126,29 +129,37 @@ impl<S: Source> Family<S> {
         self.counters.read()
     }
 
+    /// Whether a read of this many keys is to be ours, and if so whether it uses the page cache.
     #[inline]
-    fn admit(&self) -> Result<(), Way> {
-        match &self.ruled_out {
+    fn admit(&self, keys: usize) -> Result<bool, Way> {
+        let (standing, options) = (self.followed.standing.load(), &self.reader.shared.options);
+        match &standing.ruled_out {
             Some((reason, _)) => Err(Way::Fallback(*reason)),
-            None if fastrand::f64() < self.reader.shared.options.sampling => Err(Way::Sampled),
-            None => Ok(()),
+            None if keys > 1 && standing.lacks_snapshots => Err(Way::Fallback(Fallback::Options)),
+            None if fastrand::f64() < options.sampling => Err(Way::Sampled),
+            None => Ok(options.use_page_cache.unwrap_or(!standing.reads_directly)),
         }
     }
 
-    fn try_get(&self, key: &[u8]) -> Result<(Value, Way), Fallback> {
+    fn try_get(&self, key: &[u8], use_page_cache: bool) -> Result<(Value, Way), Fallback> {
         let view = self.followed.view.load();
         if let Step::Done(value) = Self::step_after(self.source.get(key, Tier::Cache))? {
             return Ok((value, Way::Cached));
         }
         self.check(&view)?;
-        let mut plan = Plan::new(&view, key, self.use_page_cache);
+        let mut plan = Plan::new(&view, key, use_page_cache);
         let query = plan.query(key, self.reader.shared.options.reads_at_once);
         let filesystem = &self.reader.shared.filesystem;
-        let answer = query.map(|query| filesystem.block_on(self.ask(&plan, &query)));
+        let answer =
+            query.map(|query| outside_tokio(|| filesystem.block_on(self.ask(&plan, &query))));
         plan.finish(answer)
     }
 
-    fn try_multi_get(&self, keys: &[&[u8]]) -> Vec<Result<(Value, Way), Fallback>> {
+    fn try_multi_get(
+        &self,
+        keys: &[&[u8]],
+        use_page_cache: bool,
+    ) -> Vec<Result<(Value, Way), Fallback>> {
         let view = self.followed.view.load();
         let cached = self.source.get_each_cached(keys);
         if cached.len() != keys.len() {
@@ -167,7 +178,7 @@ impl<S: Source> Family<S> {
                     return Ok((value, Way::Cached));
                 }
                 go_on?;
-                let mut plan = Plan::new(&view, key, self.use_page_cache);
+                let mut plan = Plan::new(&view, key, use_page_cache);
                 match plan.query(key, self.reader.shared.options.reads_at_once) {
                     Some(query) => requests.push((index, plan, query)),
                     None => return plan.finish(None),
@@ -178,12 +189,15 @@ impl<S: Source> Family<S> {
         }
         let is_doomed = outcomes.iter().filter(|it| it.is_err()).count() > requests.len();
         if !requests.is_empty() && !is_doomed {
-            let answers = stream::iter(requests).map(async |(index, plan, query)| {
-                let answer = self.ask(&plan, &query).await;
-                (index, plan.finish(Some(answer)))
+            let answers = outside_tokio(|| {
+                let answers = stream::iter(requests).map(async |(index, plan, query)| {
+                    let answer = self.ask(&plan, &query).await;
+                    (index, plan.finish(Some(answer)))
+                });
+                let answers = answers.buffer_unordered(REQUESTS_IN_FLIGHT).collect::<Vec<_>>();
+                self.reader.shared.filesystem.block_on(answers)
             });
-            let answers = answers.buffer_unordered(REQUESTS_IN_FLIGHT).collect::<Vec<_>>();
-            for (index, outcome) in self.reader.shared.filesystem.block_on(answers) {
+            for (index, outcome) in answers {
                 outcomes[index] = outcome;
             }
         }
@@ -229,6 +243,6 @@ impl<S: Source> Drop for Family<S> {
 
 impl<S: Source> fmt::Debug for Family<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Family({:?} of {:?})", self.source.name(), self.reader)
+        write!(f, "Family({:?} of {:?})", self.followed.name, self.reader)
     }
 }

@@ -22,6 +22,7 @@
 mod cache;
 mod counts;
 mod family;
+mod follower;
 mod format;
 #[doc(hidden)]
 pub mod library;
@@ -29,6 +30,7 @@ mod options_file;
 mod plan;
 mod reader;
 mod source;
+mod standing;
 #[doc(hidden)]
 pub mod survey;
 mod table;

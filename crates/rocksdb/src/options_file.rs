@@ -5,12 +5,17 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
+use std::time::Duration;
 
 use downstack_text::quoted;
 
 const FILE_BYTES_MAX: u64 = 64 << 20;
 /// RocksDB replaces the file whenever an option is set.
 const ATTEMPTS_MAX: usize = 4;
+const ATTEMPT_INTERVAL: Duration = Duration::from_millis(20);
+const UNFINISHED: &str = ".dbtmp";
+/// What is in the way of a column family that the file does not have.
+pub(crate) const UNLISTED: &str = "CFOptions";
 pub(crate) const BYTEWISE: &str = "leveldb.BytewiseComparator";
 /// From this release a cache-only read reports a table that is not open as a miss.
 const BOUNDED_FILES_SINCE: (u32, u32) = (9, 1);
@@ -37,6 +42,7 @@ impl OptionsFile {
                     if error.kind() == io::ErrorKind::NotFound && attempts < ATTEMPTS_MAX =>
                 {
                     attempts += 1;
+                    std::thread::sleep(ATTEMPT_INTERVAL);
                 }
                 Err(error) => return Err(format!("the OPTIONS file cannot be read: {error}")),
             }
@@ -82,6 +88,13 @@ impl OptionsFile {
         self.database.get("rocksdb_version").map(String::as_str)
     }
 
+    /// One column family that updates in place takes snapshots away from them all.
+    pub(crate) fn has_snapshots(&self) -> bool {
+        let in_place =
+            |own: &Section| own.get("inplace_update_support").is_some_and(|it| it != "false");
+        !self.families.iter().any(|(_, own)| in_place(own))
+    }
+
     pub(crate) fn reads_directly(&self) -> bool {
         self.database.get("use_direct_reads").is_some_and(|value| value == "true")
     }
@@ -91,7 +104,7 @@ impl OptionsFile {
     pub(crate) fn obstacles(&self, family: &str) -> Vec<(&'static str, String)> {
         let Some((_, own)) = self.families.iter().find(|(name, _)| name == family) else {
             let name = quoted(family.as_bytes());
-            return vec![("CFOptions", format!("the OPTIONS file has no column family {name}"))];
+            return vec![(UNLISTED, format!("the OPTIONS file has no column family {name}"))];
         };
         let mut numbers = self.release().unwrap_or_default().split('.').map(|it| it.parse().ok());
         let release = numbers.next().flatten().zip(numbers.next().flatten());
@@ -144,11 +157,19 @@ impl OptionsFile {
 fn newest(folder: &Path) -> io::Result<Option<String>> {
     let mut newest = None;
     for entry in fs::read_dir(folder)? {
-        let name = entry?.file_name();
-        let number = name.to_str().and_then(|it| it.strip_prefix("OPTIONS-")?.parse::<u64>().ok());
-        newest = newest.max(number.map(|number| (number, name)));
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        let number = name.strip_prefix("OPTIONS-").map(|rest| rest.trim_end_matches(UNFINISHED));
+        newest =
+            newest.max(number.and_then(|it| it.parse::<u64>().ok()).map(|number| (number, name)));
     }
     let Some((_, name)) = newest else { return Ok(None) };
+    // Old releases open a database all the same, and leave the file of an earlier run in place.
+    if name.ends_with(UNFINISHED) {
+        return Err(io::Error::new(
+            io::ErrorKind::NotFound,
+            format!("RocksDB has not finished writing {name}"),
+        ));
+    }
     let path = folder.join(name);
     let about = fs::metadata(&path)?;
     if !about.is_file() || about.len() > FILE_BYTES_MAX {

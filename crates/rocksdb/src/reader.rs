@@ -1,31 +1,18 @@
-//! What the column families of one database share: the connection, the cache, and the thread that
-//! follows flushes and compactions.
+//! What the column families of one database share: the connection, the cache and a thread.
 
 use std::fmt;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Weak, mpsc};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
 
-use arc_swap::ArcSwap;
 use downstack_client::blocking::Filesystem;
 use downstack_client::files::AttachOptions;
 use downstack_client::{Error, Place, Traffic, threads};
-use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
 
-use crate::cache::Cache;
-use crate::view::View;
-use crate::{Family, LiveTable, Source};
+use crate::follower::{Follower, Order, TABLES_MAX};
+use crate::{Family, Source};
 
-/// How often an idle database is looked at, so that the tables that it has deleted are let go.
-const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
-/// How often a listing is made again because the tables changed during it.
-const LISTINGS_MAX: usize = 8;
-/// The target's limit for one controller.
-const TABLES_MAX: usize = 16_384;
-/// By default we take at most one in this many of the descriptors that the process may have.
-const DESCRIPTOR_DIVISOR: u64 = 4;
 const READS_AT_ONCE_MAX: usize = 8;
 
 /// How to read. Start from the default and set what differs.
@@ -40,8 +27,12 @@ pub struct Options {
     /// The most memory for indexes and filters, in bytes. 256 MiB by default.
     pub cache_bytes: u64,
     /// The most tables that are kept open, each with a descriptor. A get that needs another falls
-    /// back. By default a quarter of the process's limit on descriptors; at most 16,384.
-    pub tables_max: Option<usize>,
+    /// back. 16,384 by default, which is also the most. Whatever this is, tables are closed while
+    /// less than a quarter of the process's descriptors are free.
+    pub tables_max: usize,
+    /// Says that the database was opened read-only, and not as a secondary. Otherwise this process
+    /// must have it open for writing, or nothing is pushed down.
+    pub read_only: bool,
     /// How many of a get's blocks are read together, from 1 to 8. More wait less for the disk, and
     /// read blocks in vain when an early table has the key. 4 by default.
     pub reads_at_once: usize,
@@ -58,7 +49,8 @@ impl Default for Options {
             attach: AttachOptions::default(),
             sampling: 0.01,
             cache_bytes: 256 << 20,
-            tables_max: None,
+            tables_max: TABLES_MAX,
+            read_only: false,
             reads_at_once: 4,
             use_page_cache: None,
             place: Place::Target,
@@ -76,15 +68,10 @@ impl Options {
             _ => return Ok(()),
         }))
     }
-
-    pub(crate) fn tables_max(&self) -> usize {
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        self.tables_max.unwrap_or((descriptors / DESCRIPTOR_DIVISOR) as usize).min(TABLES_MAX)
-    }
 }
 
 /// Pushdown for one open database. Clones share it. Its calls block, and any number of threads may
-/// make them, but not from inside an async runtime.
+/// make them. On a thread of tokio's, each request also costs the start of a thread.
 #[derive(Clone)]
 pub struct Reader {
     pub(crate) shared: Arc<Shared>,
@@ -96,50 +83,23 @@ pub(crate) struct Shared {
     pub(crate) folder: PathBuf,
     pub(crate) options: Options,
     pub(crate) filesystem: Filesystem,
-    cache_used: AtomicU64,
+    pub(crate) cache_used: AtomicU64,
 }
 
-pub(crate) enum Order {
-    Follow(Weak<Followed>),
-    /// Some view is stale.
-    Refresh,
-    /// The sender is dropped when there is nothing left to do.
-    Settle(#[expect(dead_code, reason = "it is only dropped")] mpsc::Sender<()>),
-}
-
-/// A column family, as the thread sees it.
-pub(crate) struct Followed {
-    pub(crate) view: ArcSwap<View>,
-    /// Whether a refresh has been asked for.
-    pub(crate) is_stale: AtomicBool,
-    /// Taken away when the family is dropped, after which the application may close the database.
-    pub(crate) source: Mutex<Option<Arc<dyn Listing>>>,
-}
-
-/// The part of a [`Source`] that the thread uses.
-pub(crate) trait Listing: Send + Sync {
-    fn version(&self) -> Option<u64>;
-    /// The super version, and the tables under it.
-    fn list(&self) -> Option<(u64, Vec<LiveTable>)>;
-}
-
-impl<S: Source> Listing for S {
-    fn version(&self) -> Option<u64> {
-        self.super_version()
+/// Does work that waits for our own runtime, which tokio does not allow on a thread of another.
+#[inline]
+pub(crate) fn outside_tokio<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    if tokio::runtime::Handle::try_current().is_err() {
+        return work();
     }
-
-    fn list(&self) -> Option<(u64, Vec<LiveTable>)> {
-        (0..LISTINGS_MAX).find_map(|_| {
-            let (version, tables) = (self.super_version()?, self.tables()?);
-            (self.super_version()? == version).then_some((version, tables))
-        })
-    }
+    std::thread::scope(|scope| scope.spawn(work).join())
+        .unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 impl Reader {
     /// Prepares to read the database that this process has open in `folder`.
     ///
-    /// It fails only for a wrong folder or wrong options. Where pushdown is not possible every get
+    /// It fails only if `folder` cannot be read or an option is invalid. Where pushdown is not possible every get
     /// goes to RocksDB, and [`Family::obstacle`] says why.
     pub fn open(folder: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         options.check()?;
@@ -149,12 +109,11 @@ impl Reader {
         let shared = Arc::new(Shared {
             folder: std::path::absolute(folder).map_err(failed)?,
             options: options.clone(),
-            filesystem: Filesystem::attach(folder, &options.attach)?,
+            filesystem: outside_tokio(|| Filesystem::attach(folder, &options.attach))?,
             cache_used: 0.into(),
         });
         let (orders, inbox) = mpsc::channel();
-        let cache = Cache::new(options.cache_bytes);
-        let follower = Follower { shared: Arc::clone(&shared), families: Vec::new(), cache };
+        let follower = Follower::new(Arc::clone(&shared));
         threads::spawn("downstack-tables", move || follower.run(&inbox)).map_err(failed)?;
         Ok(Self { shared, orders })
     }
@@ -171,7 +130,7 @@ impl Reader {
         let (sender, done) = mpsc::channel();
         drop(self.orders.send(Order::Settle(sender)));
         let _ = done.recv();
-        self.shared.filesystem.settle();
+        outside_tokio(|| self.shared.filesystem.settle());
     }
 
     /// What has crossed our own queues. RocksDB's reads go through the kernel's.
@@ -188,69 +147,5 @@ impl Reader {
 impl fmt::Debug for Reader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Reader({})", self.shared.folder.display())
-    }
-}
-
-struct Follower {
-    shared: Arc<Shared>,
-    families: Vec<Weak<Followed>>,
-    cache: Cache,
-}
-
-impl Follower {
-    /// Guides are loaded one at a time, so that a stale view never waits for more than one.
-    fn run(mut self, inbox: &mpsc::Receiver<Order>) {
-        let (mut review, mut is_busy, mut waiting) = (Instant::now(), false, Vec::new());
-        loop {
-            let patience = review.saturating_duration_since(Instant::now());
-            let order = match inbox.recv_timeout(if is_busy { Duration::ZERO } else { patience }) {
-                Err(mpsc::RecvTimeoutError::Disconnected) => return,
-                order => order.ok(),
-            };
-            let is_due = Instant::now() >= review;
-            let is_thorough = is_due || matches!(order, Some(Order::Settle(_)));
-            let is_asked = order.is_some();
-            match order {
-                Some(Order::Follow(family)) => self.families.push(family),
-                Some(settle @ Order::Settle(_)) => waiting.push(settle),
-                Some(Order::Refresh) | None => {}
-            }
-            if is_due {
-                review = Instant::now() + REVIEW_INTERVAL;
-            }
-            if is_due || is_asked {
-                self.refresh(is_thorough, is_due);
-            }
-            is_busy = self.cache.load_one();
-            self.shared.cache_used.store(self.cache.used(), Ordering::Relaxed);
-            if !is_busy {
-                waiting.clear();
-            }
-        }
-    }
-
-    fn refresh(&mut self, is_thorough: bool, age: bool) {
-        self.families.retain(|family| family.strong_count() > 0);
-        let families: Vec<_> = self.families.iter().filter_map(Weak::upgrade).collect();
-        let open = |family: &Arc<Followed>| family.view.load().open_tables().count();
-        let Shared { folder, options, filesystem, .. } = &*self.shared;
-        for family in &families {
-            if !family.is_stale.swap(false, Ordering::SeqCst) && !is_thorough {
-                continue;
-            }
-            let view = family.view.load_full();
-            let listing = family.source.lock().as_ref().and_then(|source| {
-                let is_current = source.version() == view.version && !view.has_gaps();
-                if is_current { None } else { source.list() }
-            });
-            if let Some((version, tables)) = listing {
-                let others = families.iter().map(open).sum::<usize>() - open(family);
-                let room = options.tables_max().saturating_sub(others);
-                let next = view.next(version, tables, (filesystem.as_async(), folder), room);
-                family.view.store(Arc::new(next));
-            }
-        }
-        let views: Vec<_> = families.iter().map(|family| family.view.load_full()).collect();
-        self.cache.choose(views.iter().flat_map(|view| view.open_tables().cloned()).collect(), age);
     }
 }

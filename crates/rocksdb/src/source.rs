@@ -35,6 +35,11 @@ pub trait Source: Send + Sync + 'static {
     /// The column family's name.
     fn name(&self) -> String;
 
+    /// `GetDbIdentity`, if it can be had. With it, a folder that is another database's is noticed.
+    fn identity(&self) -> Option<String> {
+        None
+    }
+
     /// `Get`.
     fn get(&self, key: &[u8], tier: Tier) -> Result<Option<Vec<u8>>, Self::Error>;
 

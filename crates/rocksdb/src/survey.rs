@@ -8,10 +8,10 @@ use downstack_client::{Error, Request};
 
 use crate::cache::Cache;
 use crate::counts::Way;
+use crate::follower::{Listing, room_for_tables};
 use crate::format::{Index, Unusable, entries, user_key};
 use crate::options_file::OptionsFile;
 use crate::plan::{GET, Plan};
-use crate::reader::Listing;
 use crate::table::Table;
 use crate::view::View;
 use crate::{Fallback, Options, Source};
@@ -60,7 +60,7 @@ impl Survey {
         let listing = source.list();
         let (version, tables) =
             listing.ok_or(Error::Invalid("the tables cannot be listed".into()))?;
-        let (filesystem, room) = (offline(folder)?, Options::default().tables_max());
+        let (filesystem, room) = (offline(folder)?, room_for_tables(0));
         Ok(Self(View::default().next(version, tables, (filesystem.as_async(), folder), room)))
     }
 

@@ -15,6 +15,8 @@ use crate::table::Table;
 pub(crate) struct View {
     /// `None` before the first listing.
     pub(crate) version: Option<u64>,
+    /// How many of its tables it may have open.
+    pub(crate) room: usize,
     /// Newest first. The tables of a run are in key order and overlap in one key at most. Each
     /// table of level 0 is a run.
     runs: Vec<Vec<Slot>>,
@@ -41,20 +43,20 @@ impl View {
         version: u64,
         mut tables: Vec<LiveTable>,
         (filesystem, folder): (&Filesystem, &Path),
-        mut room: usize,
+        room: usize,
     ) -> Self {
         let known: HashMap<_, _> = self.slots().map(|it| (&it.listed.name, &it.table)).collect();
         tables.sort_by_key(|listed| listed.level);
-        let mut runs: Vec<Vec<Slot>> = Vec::new();
+        let (mut runs, mut left) = (Vec::<Vec<Slot>>::new(), room);
         for listed in tables {
-            let table = (room > 0).then(|| match known.get(&listed.name) {
+            let table = (left > 0).then(|| match known.get(&listed.name) {
                 Some(Some(Err(Unusable::Unreadable(_))) | None) | None => {
                     Table::open(filesystem, folder, &listed).map(Arc::new)
                 }
                 Some(Some(table)) => table.clone(),
             });
             let slot = Slot { listed, table };
-            room -= usize::from(slot.open().is_some());
+            left -= usize::from(slot.open().is_some());
             let continues = |run: &&mut Vec<Slot>| {
                 run.last().is_some_and(|Slot { listed: last, .. }| {
                     (last.level, last.level > 0) == (slot.listed.level, true)
@@ -66,7 +68,7 @@ impl View {
                 None => runs.push(vec![slot]),
             }
         }
-        Self { version: Some(version), runs }
+        Self { version: Some(version), room, runs }
     }
 
     pub(crate) fn slots(&self) -> impl Iterator<Item = &Slot> {

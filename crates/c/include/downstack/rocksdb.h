@@ -19,6 +19,12 @@ static inline downstack_family_t *downstack_rocksdb_family(const downstack_reade
 
 /* ---- Nothing below is part of the API. ---- */
 
+/* Older releases lack it, and it is then NULL. */
+#ifdef __cplusplus
+extern "C"
+#endif
+char *rocksdb_get_db_identity(rocksdb_t *db, size_t *id_len) __attribute__((weak));
+
 typedef struct downstack_rocksdb_ {
     rocksdb_t *db;
     rocksdb_column_family_handle_t *handle;
@@ -148,15 +154,18 @@ static inline downstack_family_t *downstack_rocksdb_family(const downstack_reade
     downstack_source_v1_t source = {self, downstack_rocksdb_get_, downstack_rocksdb_version_,
                                     downstack_rocksdb_tables_, downstack_rocksdb_destroy_};
     downstack_family_t *family;
-    size_t len = sizeof "default" - 1;
-    char *name;
+    size_t len = sizeof "default" - 1, identity_len = 0;
+    char *name, *identity;
     if (!self) return NULL;
     self->db = db;
     self->handle = handle;
     self->reads[0] = rocksdb_readoptions_create();
     self->reads[1] = downstack_rocksdb_cache_only_();
     name = handle ? rocksdb_column_family_handle_get_name(handle, &len) : NULL;
-    family = downstack_family_create_v1(reader, handle ? name : "default", len, &source);
+    identity = rocksdb_get_db_identity ? rocksdb_get_db_identity(db, &identity_len) : NULL;
+    family = downstack_family_create_v1(reader, handle ? name : "default", len, identity,
+                                        identity_len, &source);
+    rocksdb_free(identity);
     rocksdb_free(name);
     return family;
 }

@@ -54,6 +54,8 @@ struct Source {
         reads.read_tier = cache_only ? db::kBlockCacheTier : db::kReadAllTier;
         if (count == 1 || cache_only) {
             reads.snapshot = count > 1 ? self.database->GetSnapshot() : nullptr;
+            // With no results, the keys are read again in the ordinary way.
+            if (count > 1 && !reads.snapshot) return;
             for (size_t i = 0; i < count; i++) {
                 db::PinnableSlice value;
                 const db::Slice key(keys[i], key_lens[i]);
@@ -143,7 +145,8 @@ class Family {
                                                   Source::SuperVersion, Source::ListTables,
                                                   Source::Destroy};
             const std::string &name = handle_->GetName();
-            raw_.reset(downstack_family_create_v1(reader.raw_.get(), name.data(), name.size(), &source));
+            raw_.reset(downstack_family_create_v1(reader.raw_.get(), name.data(), name.size(), "", 0,
+                                                  &source));
         }
     }
 

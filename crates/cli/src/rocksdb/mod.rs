@@ -122,7 +122,7 @@ impl Subject {
         eligibility(&folder)?;
         let mut options = Options::default();
         options.attach = self.access.attach(url, Default::default())?;
-        (options.sampling, options.use_page_cache) = (0.0, Some(false));
+        (options.sampling, options.use_page_cache, options.read_only) = (0.0, Some(false), true);
         Ok((Place { folder, options, library: self.engine.load()? }, words.collect()))
     }
 
@@ -216,6 +216,12 @@ impl Get {
         ensure!(!words.is_empty(), "a key must follow the database's folder");
         let keys = Keys::new(words, self.hex)?;
         let (_reader, family) = place.read(place.column(&self.family, LOOK)?)?;
+        let own = eligibility(&place.folder)?.families.into_iter().find(|it| it.0 == self.family);
+        if own.is_some_and(|(_, obstacles)| obstacles.iter().any(|it| it.0 == "merge_operator")) {
+            note(
+                "unless its merge operator is one of RocksDB's own, the newest writes may be missing",
+            );
+        }
         let verdict = keys.print(output, keys.bytes.iter().map(|key| family.get(key)))?;
         match family.obstacle() {
             Some(why) => note(format_args!("nothing is pushed down: {why}")),

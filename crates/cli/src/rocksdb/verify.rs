@@ -1,6 +1,6 @@
 //! `downstack rocksdb verify`.
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use downstack_rocksdb::library::Column;
 use downstack_rocksdb::survey::Survey;
 use downstack_rocksdb::{Source, Tier};
@@ -25,6 +25,9 @@ pub(crate) struct Args {
     /// Only this column family [default: each]
     #[arg(long, value_name = "NAME")]
     family: Option<String>,
+    /// Also exit with 1 if a column family that has tables cannot be pushed down
+    #[arg(long)]
+    strict: bool,
 }
 
 #[derive(Serialize)]
@@ -40,22 +43,26 @@ struct Report {
 impl Args {
     pub(super) fn run(self, output: Output) -> Result<Verdict> {
         let place = self.subject.place()?;
-        let names = match self.family {
-            Some(name) => vec![name],
-            None => {
-                super::eligibility(&place.folder)?.families.into_iter().map(|it| it.0).collect()
-            }
-        };
-        let mut columns = Vec::new();
-        for name in &names {
-            columns.push(place.column(name, LOOK)?);
+        let mut families = super::eligibility(&place.folder)?.families;
+        if let Some(name) = self.family {
+            families.retain(|it| it.0 == name);
+            ensure!(!families.is_empty(), "there is no column family {name:?}");
         }
-        columns.retain(|column| column.tables().is_none_or(|tables| !tables.is_empty()));
+        let (mut columns, mut obstacles) = (Vec::new(), Vec::new());
+        for (name, in_the_way) in &families {
+            match (place.column(name, LOOK), in_the_way.first()) {
+                // It may have a comparator that only the application has.
+                (Err(_), Some((_, why))) => {
+                    obstacles.push(format!("{}: {why}", quoted(name.as_bytes())))
+                }
+                (column, first) => columns.push((column?, first.is_none())),
+            }
+        }
+        columns.retain(|(column, _)| column.tables().is_none_or(|tables| !tables.is_empty()));
 
         let checking = Progress::new("checking", Unit::Rows, Some(self.keys.into()));
-        let (mut counts, mut mismatches, mut obstacles) =
-            (downstack_rocksdb::Counts::default(), 0, Vec::new());
-        for (index, column) in columns.iter().enumerate() {
+        let (mut counts, mut mismatches) = (downstack_rocksdb::Counts::default(), 0);
+        for (index, (column, is_eligible)) in columns.iter().enumerate() {
             let keys = keys_of(&place, column, (self.keys as usize + index) / columns.len())?;
             let (_reader, family) = place.read(column.clone())?;
             let name = quoted(column.name().as_bytes());
@@ -65,7 +72,12 @@ impl Args {
             let pushed = keys.iter().map(|key| digest(family.get(key)));
             let pushed: Vec<_> = checking.bar.wrap_iter(pushed).collect();
             for (key, pushed) in keys.iter().zip(pushed) {
-                if pushed? != digest(column.get(key, Tier::All))? {
+                let own = digest(column.get(key, Tier::All));
+                // Without the application's merge operator, RocksDB itself fails.
+                if let (Err(error), true) = (&own, is_eligible) {
+                    bail!("in {name}, the key {}: {error}", quoted(key));
+                }
+                if pushed != own {
                     mismatches += 1;
                     if mismatches <= MISMATCHES_SHOWN {
                         note(format_args!("in {name}, the key \"{}\" differs", key.escape_ascii()));
@@ -84,7 +96,8 @@ impl Args {
             &report,
             format_args!("checked {keys} keys: {mismatches} mismatches; {ways}"),
         )?;
-        Ok(if mismatches == 0 { Verdict::Yes } else { Verdict::No })
+        let has_passed = mismatches == 0 && (report.obstacles.is_empty() || !self.strict);
+        Ok(if has_passed { Verdict::Yes } else { Verdict::No })
     }
 }
 

@@ -207,8 +207,7 @@ impl Mapper {
                 continue;
             }
             entry.wanted.store(false, SeqCst);
-            let is_current =
-                |it: &Mapping| Arc::ptr_eq(&it.link, &link) && entry.lease.has_held(it.version);
+            let is_current = |it: &Mapping| Arc::ptr_eq(&it.link, &link) && entry.is_intact(it);
             if !entry.mapping.load().as_ref().as_ref().is_ok_and(is_current) {
                 let mapping = self.map(&entry, &link, &mut file.name);
                 file.back_off.tried(mapping.is_ok());

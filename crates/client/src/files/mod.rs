@@ -93,7 +93,7 @@ impl Filesystem {
     /// Attaches to the filesystem that `path` is on, after one attempt to connect. The queues run
     /// on the current tokio runtime, which needs its I/O and time drivers.
     ///
-    /// It fails only for a wrong path or wrong options. If pushdown is not possible, it gives a
+    /// It fails only if `path` cannot be opened or an option is invalid. If pushdown is not possible, it gives a
     /// filesystem that answers by ordinary reads, and whose [`Filesystem::obstacle`] says why.
     pub async fn attach(path: impl AsRef<Path>, options: &AttachOptions) -> Result<Self, Error> {
         Self::attach_on(path.as_ref(), options, Driver::Callers(Handle::current())).await

@@ -95,9 +95,17 @@ impl OpenFile {
     }
 
     /// Whether those bytes are all in the page cache, where an ordinary read beats pushdown. It
-    /// reads nothing. Bytes that the file gains after the first call count as absent.
+    /// reads nothing. Bytes that the file gains after the first call count as absent, and so do
+    /// all those of another user's file.
     pub fn is_cached(&self, offset: u64, len: u32) -> bool {
-        let map = || sys::Residence::of(self.0.lease.file(), self.metadata().ok()?.len());
+        let map = || {
+            // To anyone else Linux says that every page is there.
+            let about = self.metadata().ok().filter(|about| {
+                let user = rustix::process::geteuid();
+                user.is_root() || user.as_raw() == about.uid()
+            })?;
+            sys::Residence::of(self.0.lease.file(), about.len())
+        };
         let residence = self.0.residence.get_or_init(map).as_ref();
         residence.is_some_and(|it| it.has(offset..offset.saturating_add(len.into())))
     }
@@ -112,6 +120,16 @@ impl OpenFile {
 }
 
 impl Entry {
+    /// The check after a request: whether the file has had those extents ever since it was mapped.
+    ///
+    /// Linux lets `open` with O_RDONLY and O_TRUNC empty a file without breaking its lease. The
+    /// size falls before the blocks are freed, and cannot rise again without a writer.
+    #[inline]
+    pub(super) fn is_intact(&self, mapping: &Mapping) -> bool {
+        let size = rustix::fs::fstat(self.lease.file()).map(|about| about.st_size as u64);
+        size == Ok(mapping.extents.size()) && self.lease.has_held(mapping.version)
+    }
+
     /// The check before a request. What fails it is mapped again in the background.
     #[inline]
     pub(super) fn check<'a>(

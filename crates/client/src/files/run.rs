@@ -106,7 +106,7 @@ impl Filesystem {
         // Whatever came back, an error too, may be made of another file's blocks.
         let mut obstacle = None;
         for (file, mapping) in files.iter().zip(&mappings) {
-            if !file.0.lease.has_held(mapping.version) {
+            if !file.0.is_intact(mapping) {
                 obstacle = Some(Obstacle::Changed);
                 self.0.mailbox.want(&file.0);
             } else if !Arc::ptr_eq(&mapping.link, link) {

@@ -5,6 +5,8 @@ use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use tempfile::TempDir;
+
 use super::functions::{Owned, P, Text};
 use super::{Column, Library, Status};
 use crate::Tier;
@@ -33,6 +35,7 @@ pub struct Database {
     /// For ordinary reads, and for cache-only ones.
     pub(super) reads: [Owned; 2],
     pub(super) writes: Owned,
+    _links: Option<TempDir>,
 }
 
 // SAFETY: a database and its column families are safe to use from many threads, and the options
@@ -43,6 +46,20 @@ unsafe impl Sync for Database {}
 
 pub(super) fn c_text(bytes: impl Into<Vec<u8>>) -> Result<CString, Status> {
     CString::new(bytes).map_err(|_| Status("a name or an option has a NUL byte".into()))
+}
+
+/// A folder of links to the files of another. Even a read-only open by RocksDB 7.8 deletes the
+/// tables that wait in the trash, and here it can delete only links.
+fn links_to(folder: &Path) -> std::io::Result<TempDir> {
+    let links = tempfile::tempdir()?;
+    for entry in std::fs::read_dir(std::path::absolute(folder)?)? {
+        let entry = entry?;
+        // With a rate limit it would truncate them as well.
+        if entry.path().extension().is_none_or(|it| it != "trash") {
+            std::os::unix::fs::symlink(entry.path(), links.path().join(entry.file_name()))?;
+        }
+    }
+    Ok(links)
 }
 
 impl Library {
@@ -89,7 +106,7 @@ impl Database {
         let names = names.collect::<Result<Vec<_>, _>>()?;
         let each: Vec<_> = names.iter().map(|name| (name.as_c_str(), options.0)).collect();
         // SAFETY: the options are live.
-        unsafe { Self::open_with(library, folder, options.0, &each, true) }
+        unsafe { Self::open_with(library, folder, options.0, &each, true) }.map(Arc::new)
     }
 
     /// Opens a database with the options of its OPTIONS file. For writing that is every family, and
@@ -100,6 +117,9 @@ impl Database {
         family: &str,
         access: Access,
     ) -> Result<Arc<Self>, Status> {
+        let links = (!access.write).then(|| links_to(folder)).transpose();
+        let links = links.map_err(|error| Status(format!("cannot link to its files: {error}")))?;
+        let folder = links.as_ref().map_or(folder, TempDir::path);
         let path = c_text(folder.as_os_str().as_encoded_bytes())?;
         let (mut options, mut count, mut names, mut each) = (null_mut(), 0, null_mut(), null_mut());
         // SAFETY: on success RocksDB gives `count` names and options, which are live until they are
@@ -130,9 +150,15 @@ impl Database {
             let is_wanted =
                 |name: &CStr| name == c"default" || name.to_bytes() == family.as_bytes();
             let wanted: Vec<_> = all.filter(|(name, _)| access.write || is_wanted(name)).collect();
+            // The log is replayed only up to the first merge for which there is no operator. Any
+            // will do for a family that is open only because it must be.
+            let unread = wanted
+                .iter()
+                .filter(|(name, _)| !access.write && name.to_bytes() != family.as_bytes());
+            unread.for_each(|&(_, own)| (library.options_set_uint64add_merge_operator)(own));
             let opened = Self::open_with(library, folder, options, &wanted, access.write);
             (library.load_latest_options_destroy)(options, names, each, count);
-            opened
+            Ok(Arc::new(Self { _links: links, ..opened? }))
         }
     }
 
@@ -144,7 +170,7 @@ impl Database {
         options: P,
         families: &[(&CStr, P)],
         write: bool,
-    ) -> Result<Arc<Self>, Status> {
+    ) -> Result<Self, Status> {
         let path = c_text(folder.as_os_str().as_encoded_bytes())?;
         let (names, each): (Vec<Text>, Vec<P>) =
             families.iter().map(|it| (it.0.as_ptr(), it.1)).unzip();
@@ -171,13 +197,14 @@ impl Database {
             let writes = Owned::new((library.writeoptions_create)(), library.writeoptions_destroy);
             (library.writeoptions_disable_WAL)(writes.0, 1);
             let families = families.iter().zip(handles).map(own).collect();
-            Ok(Arc::new(Self {
+            Ok(Self {
                 library,
                 families,
                 handle: Owned::new(handle, library.close),
                 reads,
                 writes,
-            }))
+                _links: None,
+            })
         }
     }
 

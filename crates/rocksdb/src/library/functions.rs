@@ -41,6 +41,7 @@ functions! {
     get_options_from_string(base: P, text: Text, options: P, error: Failure);
     options_set_use_direct_reads(options: P, on: u8);
     options_set_use_direct_io_for_flush_and_compaction(options: P, on: u8);
+    options_set_uint64add_merge_operator(options: P);
     create_default_env() -> P;
     env_destroy(env: P);
     cache_create_lru(bytes: usize) -> P;

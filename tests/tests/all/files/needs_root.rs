@@ -15,7 +15,7 @@ use downstack_testkit::{Script, puppet};
 use downstack_tests::{
     Daemon, EXT4, Mounted, NQN, Proxy, Ran, Served, XFS, binary, eventually, noise, scratch_dir,
 };
-use rustix::fs::FallocateFlags;
+use rustix::fs::{FallocateFlags, Mode, OFlags};
 
 const BLOCK: usize = 4096;
 
@@ -164,6 +164,22 @@ fn a_change_in_the_middle_of_a_chain_never_yields_stale_data() {
         let (during, _) = change_in_mid_chain(&mounted, |path| fs::remove_file(path).unwrap());
         assert_eq!(during.fallback, None);
     }
+}
+
+#[test]
+#[ignore = "needs root, to mount: cargo xtask test"]
+fn a_truncation_that_breaks_no_lease_is_noticed() {
+    let mounted = Mounted::new(EXT4);
+    let (path, filesystem) = (mounted.path("file"), mounted.attach(&mounted.served.url()));
+    fs::write(&path, [1; BLOCK]).unwrap();
+    let file = filesystem.open(&path).unwrap();
+    filesystem.settle();
+    assert_eq!(read_all(&filesystem, &file, 1).fallback, None);
+    rustix::fs::open(&path, OFlags::RDONLY | OFlags::TRUNC, Mode::empty()).unwrap();
+    let script = Script::default().read(&[Read { file: 0, offset: 0, len: 1 }]).return_input(1);
+    let outcome =
+        filesystem.run(&Function::from_object(puppet()), &[&file], Request::new(script.query()));
+    assert!(outcome.unwrap_err().to_string().contains("of 0 bytes"));
 }
 
 #[test]

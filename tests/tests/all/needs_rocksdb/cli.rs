@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use downstack_rocksdb::library::Change;
-use downstack_tests::downstack;
+use downstack_tests::{Ran, binary, downstack};
 use serde_json::{Value, json};
 
 use super::{Site, spread};
@@ -12,6 +12,8 @@ use super::{Site, spread};
 fn contents(folder: &Path) -> Vec<impl PartialEq + use<>> {
     let mut paths: Vec<_> =
         fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    // The writer adds to its own log when it likes.
+    paths.retain(|path| !path.ends_with("LOG") && !path.ends_with("LOCK"));
     paths.sort();
     let describe =
         |path| (fs::read(&path).unwrap(), fs::metadata(&path).unwrap().modified().unwrap(), path);
@@ -22,13 +24,13 @@ fn contents(folder: &Path) -> Vec<impl PartialEq + use<>> {
 #[ignore = "needs root and RocksDB: cargo xtask test"]
 fn check_get_verify_and_bench_read_a_database_in_use_and_change_nothing() {
     let site = Site::new();
-    let db = site.create("", "", &["a #b", "empty"]);
+    let db = site.create("disable_auto_compactions=true", "", &["a #b", "empty"]);
     let other = db.database.column("a #b").unwrap();
     spread(&db.column, 9000, 3);
     other.write(&[Change::Put(b"pear", b"green")]).and_then(|()| other.flush()).unwrap();
-    db.column.write(&[Change::Put(b"fig", b"ripe")]).unwrap();
+    db.column.write(&[Change::Put(b"fig", b"ripe")]).and_then(|()| db.column.flush()).unwrap();
+    fs::write(db.folder.join("000001.sst.trash"), "waiting").unwrap();
     let (folder, url) = (db.folder.display().to_string(), db.url.clone());
-    drop((db, other));
     let before = contents(folder.as_ref());
     let run = |words: &str| downstack(&format!("rocksdb {words}"), b"");
 
@@ -66,6 +68,10 @@ fn check_get_verify_and_bench_read_a_database_in_use_and_change_nothing() {
         "{report}"
     );
     assert!(bench("--plain").json()["round_trips_per_get"].as_f64().unwrap() > 1.5);
+    assert_eq!(
+        ["", "--strict"].map(|it| run(&format!("verify {folder} --keys 9 {it}")).code),
+        [Some(0), Some(1)]
+    );
     bench("--workload a").fails_with("downstack rocksdb fill");
     bench("--sampling 2").fails_with("sampling");
     run(&format!("fill {folder}")).fails_with("not empty");
@@ -105,4 +111,27 @@ fn every_workload_runs_on_a_database_that_fill_has_made() {
         );
         assert!(number("pushed_down") > 0.0, "{workload}: {report}");
     }
+}
+
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn descriptors_are_left_for_rocksdb() {
+    let site = Site::new();
+    let db = site.create("disable_auto_compactions=true;level0_stop_writes_trigger=999;level0_slowdown_writes_trigger=999", "", &[]);
+    for row in 0..100 {
+        db.column
+            .write(&[Change::Put(&super::key(row), b"value")])
+            .and_then(|()| db.column.flush())
+            .unwrap();
+    }
+    let keys: Vec<_> = (0..100).map(|row| String::from_utf8(super::key(row)).unwrap()).collect();
+    let mut get = std::process::Command::new("prlimit");
+    get.arg("--nofile=200")
+        .arg(binary("downstack"))
+        .args(["rocksdb", "get", &db.url])
+        .arg(&db.folder);
+    let ran = Ran::of(get.args(keys), b"");
+    // Of 150, RocksDB has 100, and the process has some of its own.
+    let pushed: u32 = ran.err.split(' ').next().unwrap().parse().unwrap();
+    assert!((20..50).contains(&pushed) && ran.success() == "value\n".repeat(100));
 }

@@ -76,3 +76,13 @@ fn the_rust_example_pushes_down_with_rocksdb_11() {
     let mut program = Command::new(target.join("debug/downstack-example"));
     pushes_down(program.env("LD_LIBRARY_PATH", library_folder()), &[]);
 }
+
+/// RocksDB 7.8's C API cannot tell, so this is skipped for it.
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn another_shards_folder_is_noticed_with_rocksdb_11() {
+    let (mounted, prefix) = (Mounted::new(EXT4), scratch_dir());
+    let mut program = build(prefix.path(), "cc", "tests/fixtures/shards.c", &flags("-lrocksdb"));
+    let ran = Ran::of(program.arg(mounted.path("")).arg(mounted.served.url()), b"");
+    assert_eq!(ran.success(), "the folder is another database's");
+}

@@ -3,11 +3,11 @@
 use std::fs;
 use std::os::unix::fs::FileExt;
 
-use downstack_rocksdb::library::Change;
+use downstack_rocksdb::library::{Access, Change, Database};
 use downstack_rocksdb::{Fallback, Source};
 use downstack_tests::{Proxy, eventually};
 
-use super::{IS_NEW, Site, compare, key, spread, value};
+use super::{IS_NEW, LIBRARY, Site, compare, key, spread, value};
 
 #[test]
 #[ignore = "needs root and RocksDB: cargo xtask test"]
@@ -139,4 +139,50 @@ fn damage_is_rocksdbs_error_and_a_lost_target_costs_no_answer() {
     comes_up("the lease was missed", &|it| it.fallbacks_for(Fallback::VersionMismatch));
     comes_up("the damage was seen", &|it| it.fallbacks_for(Fallback::Damaged));
     assert!(family.get(&key(0)).unwrap_err().to_string().contains("Corruption"));
+}
+
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn without_snapshots_a_batch_falls_back_and_later_options_are_heeded() {
+    let site = Site::new();
+    let db =
+        site.create("inplace_update_support=true;allow_concurrent_memtable_write=false", "", &[]);
+    spread(&db.column, 100, 1);
+    let reader = db.reader(|_| ());
+    let family = reader.family(db.column.clone());
+    reader.settle();
+    assert!(family.get(&key(1)).is_ok() && family.multi_get(&[key(1), key(2)]).len() == 2);
+    assert_eq!(
+        (family.counts().pushed_down, family.counts().fallbacks_for(Fallback::Options)),
+        (1, 2)
+    );
+
+    // What RocksDB 7.8 leaves when it could not write the options that it was opened with.
+    let unfinished = db.folder.join("OPTIONS-900000.dbtmp");
+    fs::write(&unfinished, "").unwrap();
+    let waiting = reader.family(db.column.clone());
+    assert!(waiting.obstacle().unwrap().contains("has not finished"));
+    fs::remove_file(unfinished).unwrap();
+    eventually("it was let in", || waiting.obstacle().is_none());
+
+    let other = site.create("merge_operator=StringAppendOperator", "", &[]);
+    let paths = fs::read_dir(&other.folder).unwrap().map(|entry| entry.unwrap().path());
+    let options = paths.filter(|path| path.to_string_lossy().contains("OPTIONS-")).max().unwrap();
+    fs::rename(options, db.folder.join("OPTIONS-900001")).unwrap();
+    eventually("it was ruled out", || {
+        family.obstacle().is_some_and(|it| it.contains("merge_operator"))
+    });
+}
+
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn a_database_that_this_process_does_not_write_must_be_vouched_for() {
+    let site = Site::new();
+    let mut db = site.create("", "", &[]);
+    spread(&db.column, 100, 1);
+    let access = Access { write: false, direct: false, cache_bytes: 1 };
+    db.database = Database::open(&LIBRARY, &db.folder, "default", access).unwrap();
+    db.column = db.database.column("default").unwrap();
+    assert!(db.family(|_| ()).obstacle().unwrap().contains("set read_only"));
+    assert_eq!(db.family(|options| options.read_only = true).obstacle(), None);
 }

@@ -154,7 +154,7 @@ fn sampling_and_the_caches_keep_to_their_limits() {
     compare(&family, &db.column, (0..2000).map(key));
     assert!((350..650).contains(&family.counts().sampled), "{:?}", family.counts());
 
-    let family = db.family(|options| options.tables_max = Some(3));
+    let family = db.family(|options| options.tables_max = 3);
     compare(&family, &db.column, (0..4000).step_by(100).map(key));
     assert_eq!(
         (family.counts().pushed_down, family.counts().fallbacks_for(Fallback::Table)),
@@ -250,4 +250,31 @@ fn multi_get_pushes_every_miss_down_and_heeds_a_range_deletion_in_the_memtable()
         assert_eq!((family.counts().pushed_down, family.counts().cached), (201, 100));
         assert_eq!(family.multi_get::<&[u8]>(&[]), []);
     }
+}
+
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn families_share_the_room_for_tables_and_a_tokio_thread_may_read() {
+    let site = Site::new();
+    let db = site.create("disable_auto_compactions=true", "", &["other"]);
+    let other = db.database.column("other").unwrap();
+    for (column, row) in
+        [&db.column, &other].into_iter().flat_map(|it| (0..4).map(move |row| (it, row)))
+    {
+        column.write(&[Change::Put(&key(row), b"value")]).and_then(|()| column.flush()).unwrap();
+    }
+    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+        let reader = db.reader(|options| options.tables_max = 4);
+        let (first, second) = (reader.family(db.column.clone()), reader.family(other));
+        let pushed = |family: &downstack_rocksdb::Family<Column>| {
+            reader.settle();
+            let before = family.counts();
+            assert!((0..4).all(|row| family.get(&key(row)).unwrap().is_some()));
+            (family.counts() - before).pushed_down
+        };
+        assert_eq!([pushed(&first), pushed(&second)], [2, 2]);
+        drop(first);
+        assert_eq!(pushed(&second), 4);
+        assert!(second.multi_get(&[key(0), key(1)]).iter().all(Result::is_ok));
+    });
 }
