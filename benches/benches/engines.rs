@@ -4,8 +4,10 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use criterion::Criterion;
-use downstack_chain::{Budget, Chain, Engine, FileMap, Native, Reads, Reply, Runner};
+use criterion::{Criterion, Throughput};
+use downstack_agent::LoadedFunction;
+use downstack_chain::{Batch, Budget, Chain, Engine, FileMap, Native, Reads, Reply, Runner};
+use downstack_kernel::Program;
 use downstack_nvme::pdu::crc32c;
 use downstack_policy::Read;
 use downstack_pushdown::btree::{self, Lookup, NodeHeader, Query};
@@ -64,6 +66,42 @@ fn steps(criterion: &mut Criterion) {
     }
 }
 
+/// The time is that of a whole batch, and the throughput that of its steps. It needs root.
+fn kernel_steps(criterion: &mut Criterion) {
+    const WIDTHS: [u32; 2] = [1, 16];
+    let count = 2 * WIDTHS.iter().sum::<u32>();
+    let program = match LoadedFunction::load(downstack_objects::BTREE, count) {
+        Ok(it) => Program::new(it.program, &it.frames, count).expect("the frames can be mapped"),
+        Err(error) => return eprintln!("the kernel engine is left out: {error}"),
+    };
+    let mut group = criterion.benchmark_group("step");
+    for (node_bytes, width) in
+        [512, 4096].into_iter().flat_map(|it| WIDTHS.map(|width| (it, width)))
+    {
+        let ((node, queries), file) = (leaf(node_bytes), FileMap::whole(node_bytes as u64));
+        let reads = Reads::new(&[Read { file: 0, offset: 0, len: node_bytes as u32 }])
+            .expect("it is one read");
+        let mut batch = Batch::new(program.take(width).expect("there are frames left"));
+        let (mut chains, mut queries) =
+            (Vec::from_iter((0..width).map(|_| Chain::default())), queries.iter().cycle());
+        group.throughput(Throughput::Elements(width.into()));
+        group.bench_function(format!("{node_bytes} B node, kernel, {width} at once"), |bencher| {
+            bencher.iter(|| {
+                for (index, (chain, query)) in chains.iter_mut().zip(&mut queries).enumerate() {
+                    chain.start(reads, query, Budget::MAX).expect("the query fits");
+                    chain.locate(&[&file]).expect("the node is in the file");
+                    batch.load(index, chain, |_, input| input.copy_from_slice(&node));
+                }
+                batch.run();
+                for (index, chain) in chains.iter_mut().enumerate() {
+                    let reply = black_box(batch.finish(index, chain, Duration::ZERO));
+                    assert!(matches!(reply, Some(Reply::Done { code: btree::FOUND, .. })));
+                }
+            });
+        });
+    }
+}
+
 fn compiling(criterion: &mut Criterion) {
     let longest = |slot: &dyn Fn(usize) -> Slot| {
         object(&(0..INSTRUCTIONS_MAX - 1).map(slot).chain([EXIT]).collect::<Vec<_>>())
@@ -91,6 +129,7 @@ fn compiling(criterion: &mut Criterion) {
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     steps(&mut criterion);
+    kernel_steps(&mut criterion);
     compiling(&mut criterion);
     criterion.final_summary();
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bench_agent;
+mod bench_ranges;
 mod bench_rocksdb;
 mod bench_sim;
 mod bpf;
@@ -27,6 +28,8 @@ enum Task {
     Test(test::Args),
     /// Measure pushdown against plain reads, as docs/performance.md does
     Bench(bench::Args),
+    /// Measure scans and sums against plain reads, as docs/performance.md does
+    BenchRanges(bench_ranges::Args),
     /// Measure RocksDB with pushdown and without, as docs/performance.md does
     BenchRocksdb(bench_rocksdb::Args),
     /// Measure the simulator against libCacheSim, as docs/performance.md does
@@ -55,6 +58,7 @@ fn main() -> ExitCode {
         Task::Demo(args) => args.run(),
         Task::Test(args) => args.run(),
         Task::Bench(args) => args.run(),
+        Task::BenchRanges(args) => args.run(),
         Task::BenchRocksdb(args) => args.run(),
         Task::BenchSim(args) => args.run(),
         Task::BenchAgent(args) => args.run(),

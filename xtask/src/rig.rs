@@ -97,9 +97,13 @@ impl Rig {
     }
 
     pub(crate) fn bench_kv(&self, plain: bool, depth: u32, seconds: f64) -> Result<Figures> {
+        self.bench_kv_with(if plain { "--plain" } else { "" }, depth, seconds)
+    }
+
+    pub(crate) fn bench_kv_with(&self, flags: &str, depth: u32, seconds: f64) -> Result<Figures> {
         let mut bench = self.client(["bench", "kv"]);
         bench.args(["--json", "--depth", &depth.to_string(), "--seconds", &seconds.to_string()]);
-        Ok(serde_json::from_str(&bench.args(plain.then_some("--plain")).read()?)?)
+        Ok(serde_json::from_str(&bench.args(flags.split_whitespace()).read()?)?)
     }
 
     /// Writes a file of `count` distinct 16-byte keys, in no order, with 8-byte values.

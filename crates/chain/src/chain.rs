@@ -4,11 +4,11 @@ use std::ops::Deref;
 use std::time::Duration;
 
 use downstack_policy::Read;
-use downstack_policy::abi::{INPUT_BYTES, READS_MAX, SCRATCH_BYTES, action};
+use downstack_policy::abi::{INPUT_BYTES, READS_MAX, RawFrame, SCRATCH_BYTES, action};
 use zerocopy::IntoBytes;
 
-use crate::runner::bytes_of;
-use crate::{Engine, Fault, FaultKind, FileMap, Piece, Runner, STEP_PIECES_MAX};
+use crate::step::{Step, bytes_of, report};
+use crate::{Engine, Fault, FaultKind, FileMap, Piece, Runner, STEP_FUEL, STEP_PIECES_MAX};
 
 /// The reads of one action: few enough, none empty, and together no larger than the input.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -207,21 +207,42 @@ impl Chain {
     ) -> Option<Reply<'r>> {
         fill(&self.pieces, runner.load(&self.reads, &self.scratch, self.has_holes));
         let ran = runner.run(engine);
-        let (fuel, decoded_bytes) = runner.spent();
+        self.conclude(ran, runner.parts(), elapsed)
+    }
+
+    /// Sets `frame` up for a step, as [`Chain::step`] does a runner's.
+    #[inline]
+    pub(crate) fn load(
+        &self,
+        step: &mut Step,
+        frame: &mut RawFrame,
+        fill: impl FnOnce(&[Piece], &mut [u8]),
+    ) {
+        fill(&self.pieces, step.load(frame, &self.reads, &self.scratch, self.has_holes));
+    }
+
+    /// The end of a step, once the function has been called for the last time.
+    #[inline]
+    pub(crate) fn conclude<'r>(
+        &mut self,
+        ran: Result<(), Fault>,
+        (frame, step, message): (&'r RawFrame, Step, &'r mut String),
+        elapsed: Duration,
+    ) -> Option<Reply<'r>> {
+        let (fuel, decoded_bytes) = (STEP_FUEL - step.fuel, step.decoded_bytes);
         self.usage.reads += self.reads.count;
         self.usage.bytes += self.reads.bytes + decoded_bytes as u32;
         self.usage.fuel += u64::from(fuel);
-        match ran.and_then(|()| self.goes_on(runner, elapsed)) {
+        match ran.and_then(|()| self.goes_on(frame, elapsed)) {
             Ok(true) => None,
-            Ok(false) => Some(self.reply(runner)),
-            Err(fault) => Some(runner.report(fault)),
+            Ok(false) => Some(self.reply(frame)),
+            Err(fault) => Some(report(message, fault)),
         }
     }
 
     /// Checks the function's action, and says whether it is a read to be made at once.
     #[inline]
-    fn goes_on(&mut self, runner: &mut Runner, elapsed: Duration) -> Result<bool, Fault> {
-        let frame = runner.frame();
+    fn goes_on(&mut self, frame: &RawFrame, elapsed: Duration) -> Result<bool, Fault> {
         let asked = &frame.action;
         let output = bytes_of(frame, asked.span)?;
         match asked.kind {
@@ -247,8 +268,7 @@ impl Chain {
 
     /// The reply for an action that [`Chain::goes_on`] has checked.
     #[inline]
-    fn reply<'r>(&self, runner: &'r mut Runner) -> Reply<'r> {
-        let frame = runner.frame();
+    fn reply<'r>(&self, frame: &'r RawFrame) -> Reply<'r> {
         let (code, output) =
             (frame.action.code, bytes_of(frame, frame.action.span).unwrap_or_default());
         match frame.action.kind {

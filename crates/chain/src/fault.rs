@@ -38,6 +38,8 @@ pub enum Fault {
     Action(&'static str),
     #[error("the data to decode is damaged, or expands to more than {0} bytes")]
     Decode(usize),
+    #[error("the kernel could not run the function")]
+    Engine,
 }
 
 /// The class of a [`Fault`], which crosses the network beside its message.
@@ -77,6 +79,7 @@ impl Fault {
             Self::Trap(_) => FaultKind::Memory,
             Self::NoSuchFile { .. } | Self::OutsideFile { .. } => FaultKind::OutsideFiles,
             Self::Decode(_) => FaultKind::Decode,
+            Self::Engine => FaultKind::Other,
             _ => FaultKind::InvalidAction,
         }
     }

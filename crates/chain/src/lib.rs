@@ -9,14 +9,18 @@
 
 #![forbid(unsafe_code)]
 
+mod batch;
 mod chain;
 mod extents;
 mod fault;
 #[doc(hidden)]
 pub mod native;
 mod runner;
+mod step;
 pub mod wire;
 
+#[doc(hidden)]
+pub use batch::{Batch, BatchEngine};
 pub use chain::{Budget, Chain, Reads, Reply, Usage};
 pub use extents::{Extent, FileMap, MapError, Piece};
 pub use fault::{Fault, FaultKind};

@@ -22,6 +22,11 @@ pub const REFUSAL_PAGE: u8 = 0xc1;
 pub const REFUSAL_PAGE_BYTES: u32 = 512;
 /// The vendor log page that holds a namespace's [`Backing`]. It takes an NSID.
 pub const BACKING_PAGE: u8 = 0xc2;
+/// The vendor log page that lists functions: a count in the first 4 of 128 bytes, and then as many
+/// [`FunctionEntry`]s.
+pub const FUNCTIONS_PAGE: u8 = 0xc3;
+/// The longest name of an installed function.
+pub const NAME_BYTES_MAX: usize = 64;
 /// The file handle that stands for the whole namespace. Its version is ignored.
 pub const WHOLE_NAMESPACE: FileRef = FileRef { handle: U32::ZERO, version: U32::ZERO };
 /// The most data in a pushdown command.
@@ -41,6 +46,8 @@ pub mod opcode {
     pub const RELEASE: u8 = 0xc4;
     /// Admin: registers a file's extents.
     pub const REGISTER_FILE: u8 = 0xc5;
+    /// Admin: finds a function that the operator has installed.
+    pub const FIND_FUNCTION: u8 = 0xc9;
     /// I/O: runs a chain.
     pub const PUSH_DOWN: u8 = 0x83;
 }
@@ -111,6 +118,27 @@ impl Backing {
     }
 }
 
+/// One function of [`FUNCTIONS_PAGE`].
+#[derive(Clone, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct FunctionEntry {
+    /// That of its object.
+    pub sha256: [u8; 32],
+    /// Its name and then zeros. One that a host has sent has none.
+    pub name: [u8; NAME_BYTES_MAX],
+    /// Commands that have named it.
+    pub calls: U64,
+    /// The reads that they have made.
+    pub reads: U64,
+    /// Those of the commands that it failed, or that ended in a fault.
+    pub failures: U64,
+    /// 0 for the sandbox, 1 for the kernel.
+    pub engine: u8,
+    reserved: [u8; 7],
+}
+
+const _: () = assert!(size_of::<FunctionEntry>() == 128);
+
 /// Names a registered file. The host chooses both numbers.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
@@ -138,6 +166,8 @@ pub enum Admin {
     RegisterFile { nsid: u32, file: FileRef, size: u64 },
     /// Forgets a file.
     ReleaseFile { handle: u32 },
+    /// The data is an installed function's name. The result is a handle.
+    FindFunction,
 }
 
 impl Admin {
@@ -146,6 +176,7 @@ impl Admin {
         let (opcode, nsid, [a, b, c, d]) = match self {
             Self::Enable { version } => (opcode::ENABLE, 0, [version, 0, 0, 0]),
             Self::LoadFunction => (opcode::LOAD_FUNCTION, 0, [0; 4]),
+            Self::FindFunction => (opcode::FIND_FUNCTION, 0, [0; 4]),
             Self::ReleaseFunction { handle } => (opcode::RELEASE, 0, [0, handle, 0, 0]),
             Self::ReleaseFile { handle } => (opcode::RELEASE, 0, [1, handle, 0, 0]),
             Self::RegisterFile { nsid, file, size } => {
@@ -162,6 +193,7 @@ impl Admin {
         Some(match (command.opcode(), command.dwords()) {
             (opcode::ENABLE, [version, ..]) => Self::Enable { version },
             (opcode::LOAD_FUNCTION, _) => Self::LoadFunction,
+            (opcode::FIND_FUNCTION, _) => Self::FindFunction,
             (opcode::RELEASE, [0, handle, ..]) => Self::ReleaseFunction { handle },
             (opcode::RELEASE, [1, handle, ..]) => Self::ReleaseFile { handle },
             (opcode::REGISTER_FILE, [handle, version, low, high, ..]) => Self::RegisterFile {
@@ -305,6 +337,7 @@ mod tests {
         for (admin, sends) in [
             (Admin::Enable { version: VERSION }, false),
             (Admin::LoadFunction, true),
+            (Admin::FindFunction, true),
             (Admin::ReleaseFunction { handle: 3 }, false),
             (Admin::ReleaseFile { handle: 4 }, false),
             (register, true),

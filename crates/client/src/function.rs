@@ -22,6 +22,8 @@ const COMPILE_TIME_MAX: Duration = Duration::from_secs(10);
 pub struct Function {
     object: Arc<[u8]>,
     sha256: [u8; 32],
+    /// If so, `object` is its name.
+    is_installed: bool,
     native: Option<Native>,
     sandboxed: Arc<OnceCell<Program>>,
 }
@@ -33,12 +35,19 @@ impl Function {
         Self {
             sha256: Sha256::digest(&object).into(),
             object,
+            is_installed: false,
             native: None,
             sandboxed: Arc::default(),
         }
     }
 
-    /// The same, from the object in the file at `path`.
+    /// The one that the target's operator has installed under `name`, perhaps in the kernel engine.
+    /// Its code is not here, so it cannot run in the client.
+    pub fn named(name: &str) -> Self {
+        Self { is_installed: true, ..Self::from_object(name.as_bytes()) }
+    }
+
+    /// From the eBPF object in the file at `path`.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         let (path, mut object) = (path.as_ref(), Vec::new());
         // One byte more than the limit is enough to be refused.
@@ -54,7 +63,11 @@ impl Function {
         Self { native: Some(Native::of::<F>()), ..Self::from_object(object) }
     }
 
-    /// The SHA-256 of its object, by which a target knows it.
+    pub(crate) fn is_installed(&self) -> bool {
+        self.is_installed
+    }
+
+    /// The SHA-256 of its object, by which a target knows it; or else that of its name.
     pub fn sha256(&self) -> [u8; 32] {
         self.sha256
     }
@@ -101,6 +114,11 @@ impl Function {
     }
 
     fn compile(&self) -> Result<Program, Error> {
+        if self.is_installed {
+            return Err(Error::Refused(
+                "a function that is called by name runs only on the target".into(),
+            ));
+        }
         Code::link(&self.object, ENTRY_SYMBOL)
             .and_then(|code| code.compile(Instant::now() + COMPILE_TIME_MAX))
             .map_err(|error| Error::Refused(error.to_string()))
@@ -152,7 +170,8 @@ impl File {
         self.0.size()
     }
 
-    pub(crate) fn map(&self) -> &Arc<FileMap> {
+    #[doc(hidden)]
+    pub fn map(&self) -> &Arc<FileMap> {
         &self.0
     }
 }

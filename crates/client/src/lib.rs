@@ -32,11 +32,14 @@ mod harness;
 mod namespace;
 mod options;
 mod pushdown;
+#[doc(hidden)]
+pub mod recording;
 mod registrations;
 mod session;
 #[doc(hidden)]
 pub mod threads;
 mod url;
+mod usage;
 
 pub use contents::{Contents, DISPOSABLE_MARK};
 pub use downstack_chain::{Budget, Extent, FaultKind};
@@ -50,3 +53,4 @@ pub use namespace::{Namespace, Traffic};
 pub use options::Options;
 pub use pushdown::{Answer, Continuation, Place, Request};
 pub use url::Url;
+pub use usage::{EngineKind, FunctionUse};

@@ -17,7 +17,7 @@ use crate::connection::succeeded;
 use crate::error::{fault, printable};
 use crate::files::Obstacle;
 use crate::session::Session;
-use crate::{Error, File, Function, Namespace};
+use crate::{Error, File, Function, Namespace, recording};
 
 const READS_MAX_DEFAULT: u64 = 1 << 16;
 const OUTPUT_BYTES_MAX_DEFAULT: usize = 64 << 20;
@@ -44,9 +44,9 @@ pub struct Request<'a> {
     pub(crate) files: &'a [File],
     pub(crate) place: Place,
     budget: Budget,
-    reads_max: u64,
+    pub(crate) reads_max: u64,
     output_bytes_max: usize,
-    in_parts: bool,
+    pub(crate) in_parts: bool,
 }
 
 impl<'a> Request<'a> {
@@ -291,6 +291,7 @@ impl Namespace {
     /// Runs `function` until it is done.
     pub async fn run(&self, function: &Function, request: Request<'_>) -> Result<Answer, Error> {
         let mut progress = Progress::new(request, request.files.len())?;
+        recording::note(self.url(), function, &request, request.files.iter());
         match request.place {
             Place::Client => self.run_here(function, &mut progress).await?,
             place => match self.run_there(function, &mut progress).await {

@@ -112,7 +112,9 @@ impl Registrations {
         for (_, handle, _) in unused {
             ask(admin, Admin::ReleaseFunction { handle }, &[]).await?;
         }
-        let handle = ask(admin, Admin::LoadFunction, function.object()).await?;
+        let command =
+            if function.is_installed() { Admin::FindFunction } else { Admin::LoadFunction };
+        let handle = ask(admin, command, function.object()).await?;
         self.functions.lock().push((function.sha256(), handle, Arc::downgrade(function.object())));
         Ok(handle)
     }

@@ -3,11 +3,13 @@
 #![forbid(unsafe_code)]
 
 pub mod agent;
+mod function;
 mod size;
 mod source;
 mod spec;
 pub mod target;
 
+pub use function::{INSTALLED_FUNCTIONS_MAX, InstalledFunction};
 pub use size::{Size, SizeError};
 pub use source::{ConfigError, boot_id, read_secret, read_text};
 pub use spec::{Spec, SpecError};

@@ -10,6 +10,13 @@ use crate::Bytes;
 
 /// The symbol that an object exports. Its name carries the version of the frame it expects.
 pub const ENTRY_SYMBOL: &str = "downstack_function_v1";
+/// The program by which the kernel engine calls that function. Its first argument is an index into
+/// [`FRAMES_MAP`], and bit `n` of its second says whether to call it on the `n`th frame from there.
+pub const BATCH_PROGRAM: &str = "downstack_batch_v1";
+/// An array of frames that can be mapped.
+pub const FRAMES_MAP: &str = "DOWNSTACK_FRAMES";
+/// The most frames in one run of [`BATCH_PROGRAM`].
+pub const BATCH_FRAMES: usize = 32;
 /// The size of the scratch area.
 pub const SCRATCH_BYTES: usize = 64 << 10;
 /// The most that the reads of one action may add up to.

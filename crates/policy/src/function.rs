@@ -20,14 +20,33 @@ pub fn call<F: Function>(frame: &mut RawFrame) {
 #[macro_export]
 macro_rules! export_function {
     ($function:ty) => {
-        // SAFETY: an object has one function, so nothing else has this name.
-        #[unsafe(no_mangle)]
-        extern "C" fn downstack_function_v1(frame: Option<&mut $crate::abi::RawFrame>) -> u64 {
-            if let Some(frame) = frame {
+        // SAFETY, of the names and sections: an object has one function, so nothing else has them.
+        const _: () = {
+            use $crate::abi::RawFrame;
+            use $crate::eviction::runtime::bpf::Map;
+
+            // The verifier checks a global function once, and not for each turn of its caller's loop.
+            #[unsafe(no_mangle)]
+            #[inline(never)]
+            unsafe extern "C" fn downstack_function_v1(frame: *mut RawFrame) -> u64 {
+                // SAFETY: every engine passes a frame that is this call's alone.
+                let Some(frame) = (unsafe { frame.as_mut() }) else { return 1 };
                 $crate::call::<$function>(frame);
+                0
             }
-            0
-        }
+
+            #[unsafe(no_mangle)]
+            #[unsafe(link_section = "maps")]
+            static DOWNSTACK_FRAMES: Map = Map::frames();
+
+            #[unsafe(no_mangle)]
+            #[unsafe(link_section = "raw_tp")]
+            extern "C" fn downstack_batch_v1(arguments: &[u64; 2]) -> u32 {
+                // SAFETY: the frame is null or valid, and the target lends it to one run at a time.
+                DOWNSTACK_FRAMES
+                    .each_frame(*arguments, |frame| unsafe { downstack_function_v1(frame) })
+            }
+        };
 
         #[panic_handler]
         fn panic(_: &::core::panic::PanicInfo<'_>) -> ! {

@@ -8,6 +8,7 @@ mod agent;
 mod cache;
 mod catalog;
 mod fit;
+mod function;
 mod kernel;
 mod loaded;
 mod managed;
@@ -21,4 +22,5 @@ mod signals;
 mod steering;
 mod verifier;
 
+pub use function::LoadedFunction;
 pub use loaded::{LoadError, LoadedPolicy, describe};

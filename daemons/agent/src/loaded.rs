@@ -24,13 +24,18 @@ const RUNS_MIN: u32 = 4096;
 /// A folio is named again only after it has survived, which it can do just a few times.
 const VICTIMS_PER_NODE_MAX: usize = 8;
 
-/// Why a policy could not be loaded or run.
+/// Why a policy or a function could not be loaded or run.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum LoadError {
     /// The file is something else, or is for another version.
     #[error("this is not an eviction policy's object, as `export_policy!` makes one: {0}")]
     NotAPolicy(&'static str),
+    /// The file has no program for the kernel engine.
+    #[error(
+        "it has no program for the kernel: build it again with export_function! or DOWNSTACK_FUNCTION"
+    )]
+    NotAFunction,
     /// The verifier's reason.
     #[error("the kernel's verifier refused it: {0}")]
     Refused(String),

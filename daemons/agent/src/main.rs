@@ -7,7 +7,8 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use downstack_agent::{run, service};
 
-/// Evicts each cgroup's page cache by a policy of its own. It needs root and Linux 6.12 or later.
+/// Evicts each cgroup's page cache by a policy of its own, and loads pushdown functions for a
+/// target. It needs root and Linux 6.12 or later.
 ///
 /// SIGHUP makes it read its configuration again. `downstack status` shows what it is doing.
 #[derive(Parser)]
@@ -34,6 +35,9 @@ enum Command {
         override_usage = "downstack run [OPTIONS] --policy <POLICY> --memory <SIZE> -- <COMMAND>..."
     )]
     Run(run::Args),
+    /// For `downstack function check --kernel`
+    #[command(hide = true)]
+    Verify { object: PathBuf },
 }
 
 fn main() -> ExitCode {
@@ -41,6 +45,7 @@ fn main() -> ExitCode {
     let config = args.config.unwrap_or_default();
     let (name, result) = match args.command {
         Some(Command::Run(run)) => ("downstack run", run.run()),
+        Some(Command::Verify { object }) => ("downstack-agent", service::verify(&object)),
         None if args.check => ("downstack-agent", service::check(&config)),
         None => {
             tracing_subscriber::fmt()

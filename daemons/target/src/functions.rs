@@ -1,38 +1,137 @@
-//! Compiles the objects that hosts send, away from the workers and the admin queues.
+//! Functions. Those that hosts send are compiled away from the workers and the admin queues.
 
 use std::collections::HashMap;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use downstack_chain::wire::{FunctionEntry, NAME_BYTES_MAX};
+use downstack_chain::{Batch, Reply, Usage};
+use downstack_kernel::Frames;
 use downstack_policy::abi::ENTRY_SYMBOL;
 use downstack_sandbox::{Code, LoadError, Program};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
+use zerocopy::FromZeros;
 
 use crate::limits::{COMPILERS_MAX, FUNCTIONS_MAX, LOAD_TIME_MAX};
+use crate::storage::Counter;
 
-#[derive(Debug)]
 pub(crate) struct Function {
-    /// The SHA-256 of its object.
-    pub(crate) name: [u8; 32],
+    /// That of its object.
+    pub(crate) sha256: [u8; 32],
+    /// The name under which the operator has installed it. One that a host has sent has none.
+    pub(crate) name: Option<String>,
     pub(crate) program: Program,
+    /// Whether the workers' shares have frames in the kernel.
+    is_in_kernel: AtomicBool,
+    /// One for each worker.
+    shares: Box<[Share]>,
 }
 
-/// Every function that some controller has. Those that send the same object share its code.
+/// What one worker has of a function.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Share {
+    calls: Counter,
+    reads: Counter,
+    failures: Counter,
+    /// Only the worker takes this lock, but for when the agent comes or goes.
+    pub(crate) kernel: Mutex<Option<Box<Batch<Frames>>>>,
+}
+
+impl Share {
+    /// Counts a command.
+    #[inline]
+    pub(crate) fn count(&self, reply: &Reply<'_>, usage: Usage) {
+        self.calls.add(1);
+        self.reads.add(usage.reads as usize);
+        self.failures.add(matches!(reply, Reply::Failed { .. } | Reply::Fault { .. }).into());
+    }
+}
+
+impl Function {
+    pub(crate) fn new(
+        sha256: [u8; 32],
+        name: Option<String>,
+        program: Program,
+        workers: usize,
+    ) -> Self {
+        let shares = (0..workers).map(|_| Share::default()).collect();
+        Self { sha256, name, program, is_in_kernel: false.into(), shares }
+    }
+
+    #[inline]
+    pub(crate) fn share(&self, worker: usize) -> &Share {
+        &self.shares[worker]
+    }
+
+    #[inline]
+    pub(crate) fn is_in_kernel(&self) -> bool {
+        self.is_in_kernel.load(Ordering::Relaxed)
+    }
+
+    /// Moves it to the kernel with the frames that `take` gives each worker, or back if that gives
+    /// none. A chain may move between any two of its steps.
+    pub(crate) fn set_frames(&self, mut take: impl FnMut() -> Option<Frames>) {
+        let mut any = false;
+        for share in &self.shares {
+            let batch = take().map(|frames| Box::new(Batch::new(frames)));
+            any |= batch.is_some();
+            *share.kernel.lock() = batch;
+        }
+        self.is_in_kernel.store(any, Ordering::Relaxed);
+    }
+
+    pub(crate) fn entry(&self) -> FunctionEntry {
+        let total = |counter: fn(&Share) -> &Counter| {
+            self.shares.iter().map(|it| counter(it).get()).sum::<u64>().into()
+        };
+        let (mut entry, name) =
+            (FunctionEntry::new_zeroed(), self.name.as_deref().unwrap_or_default());
+        entry.name[..name.len()].copy_from_slice(name.as_bytes());
+        (entry.sha256, entry.engine) = (self.sha256, self.is_in_kernel().into());
+        (entry.calls, entry.reads) = (total(|it| &it.calls), total(|it| &it.reads));
+        entry.failures = total(|it| &it.failures);
+        entry
+    }
+}
+
+impl fmt::Debug for Function {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Function").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+/// Every function that some controller has sent. Those that send the same object share its code.
 #[derive(Debug)]
 pub(crate) struct Functions {
     compiled: Mutex<HashMap<[u8; 32], Weak<Function>>>,
     compilers: Arc<Semaphore>,
-}
-
-impl Default for Functions {
-    fn default() -> Self {
-        Self { compiled: Mutex::default(), compilers: Arc::new(Semaphore::new(COMPILERS_MAX)) }
-    }
+    workers: usize,
+    /// Those of the configuration.
+    pub(crate) installed: Mutex<Vec<Arc<Function>>>,
 }
 
 impl Functions {
+    pub(crate) fn new(workers: usize) -> Self {
+        let (compiled, installed) = Default::default();
+        Self { compiled, compilers: Arc::new(Semaphore::new(COMPILERS_MAX)), workers, installed }
+    }
+
+    /// The error is for the host to read.
+    pub(crate) fn find_installed(&self, name: &[u8]) -> Result<Arc<Function>, String> {
+        let installed = self.installed.lock();
+        let found =
+            installed.iter().find(|it| it.name.as_ref().is_some_and(|it| it.as_bytes() == name));
+        found.cloned().ok_or_else(|| {
+            let name = name[..name.len().min(NAME_BYTES_MAX)].escape_ascii();
+            format!("no function named \"{name}\" is installed")
+        })
+    }
+
     /// The error is for the host to read.
     pub(crate) async fn load(&self, object: Vec<u8>) -> Result<Arc<Function>, String> {
         let deadline = Instant::now() + LOAD_TIME_MAX;
@@ -55,7 +154,7 @@ impl Functions {
             let _compiler = compiler;
             code.compile(deadline)
         });
-        let function = Arc::new(Function { name, program: program.await? });
+        let function = Arc::new(Function::new(name, None, program.await?, self.workers));
         let function = self.find(name)?.unwrap_or(function);
         self.compiled.lock().insert(name, Arc::downgrade(&function));
         Ok(function)

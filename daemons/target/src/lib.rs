@@ -13,6 +13,7 @@ mod catalog;
 mod controller;
 mod driver;
 mod functions;
+mod installed;
 mod limits;
 mod link;
 mod process;

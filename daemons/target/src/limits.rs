@@ -56,6 +56,10 @@ pub(crate) const COMPILERS_MAX: usize = 2;
 pub(crate) const CONTROLLER_LOADS_MAX: usize = 4;
 /// How long a load may take, its wait for a compiler included.
 pub(crate) const LOAD_TIME_MAX: Duration = Duration::from_secs(10);
+/// How many chains a worker gives the kernel engine in one system call. Each takes a frame of 576 KiB.
+pub(crate) const KERNEL_BATCH_FRAMES: u32 = 16;
+/// How often an agent that is not there is looked for, while there are installed functions.
+pub(crate) const AGENT_RETRY_TIME: Duration = Duration::from_secs(1);
 /// The most registered files of one controller.
 pub(crate) const CONTROLLER_FILES_MAX: usize = 16_384;
 /// The most extents in all the files of one controller.

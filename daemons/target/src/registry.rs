@@ -34,7 +34,8 @@ pub(crate) struct File {
 impl Registry {
     /// Returns the function's handle, which is the old one if it is already here.
     pub(crate) fn add_function(&mut self, function: Arc<Function>) -> Result<u32, String> {
-        if let Some((handle, _)) = self.functions.iter().find(|(_, it)| it.name == function.name) {
+        if let Some((handle, _)) = self.functions.iter().find(|(_, it)| Arc::ptr_eq(it, &function))
+        {
             return Ok(*handle);
         }
         let handle = self
@@ -54,6 +55,10 @@ impl Registry {
     #[inline]
     pub(crate) fn find_function(&self, handle: u32) -> Option<usize> {
         self.functions.binary_search_by_key(&handle, |(handle, _)| *handle).ok()
+    }
+
+    pub(crate) fn functions(&self) -> impl Iterator<Item = &Arc<Function>> {
+        self.functions.iter().map(|(_, function)| function)
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
@@ -16,7 +17,7 @@ use tokio::sync::{Notify, Semaphore};
 use tokio::task::JoinHandle;
 
 use crate::catalog::{self, Catalog, Listener};
-use crate::functions::Functions;
+use crate::functions::{Function, Functions};
 use crate::limits::{
     ADDRESS_DISCOVERY_CONNECTIONS_MAX, ADDRESS_HANDSHAKES_MAX, CONNECTIONS_MAX,
     DISCOVERY_CONNECTIONS_MAX, DRAIN_TIME_MAX, EXTENTS_MAX, HOST_CONNECTIONS_MAX, IDLE_TIME,
@@ -25,7 +26,7 @@ use crate::limits::{
 use crate::quota::Quota;
 use crate::subsystem::{Settings, Subsystem};
 use crate::worker::Workers;
-use crate::{accept, process};
+use crate::{accept, installed, process};
 
 const BACKLOG: u32 = 1024;
 /// Threads for compiling, authenticating and flushing.
@@ -126,6 +127,8 @@ pub struct Target {
     runtime: Option<Runtime>,
     /// By configured address.
     acceptors: BTreeMap<SocketAddr, JoinHandle<()>>,
+    /// The task that follows the agent, and its socket.
+    agent: Option<(JoinHandle<()>, PathBuf)>,
     driver: Driver,
     fixed: Fixed,
 }
@@ -137,12 +140,13 @@ impl Target {
     /// Finds what would stop `config` from starting, short of files and ports being in use. It
     /// creates, locks and binds nothing, so it can run beside a live target.
     pub fn check(config: &Config) -> Result<(), Error> {
-        Ok(catalog::plan(config, &Catalog::default()).map(drop)?)
+        catalog::plan(config, &Catalog::default())?;
+        Ok(installed::prepare(config, &[], 0).map(drop)?)
     }
 
     /// Opens the disks and starts to listen.
     pub fn start(config: &Config) -> Result<Self, Error> {
-        Self::check(config)?;
+        catalog::plan(config, &Catalog::default())?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let count = config.workers.unwrap_or((cores / 2).clamp(1, WORKERS_DEFAULT_MAX));
         let descriptors = process::raise_descriptor_limit();
@@ -164,7 +168,7 @@ impl Target {
                 Vec::new(),
             )),
             workers,
-            functions: Functions::default(),
+            functions: Functions::new(count),
             in_capsule_bytes: config
                 .in_capsule_size
                 .map_or(IN_CAPSULE_BYTES_DEFAULT, |size| size.0 as u32),
@@ -185,8 +189,14 @@ impl Target {
         let runtime = runtime.thread_name("control").enable_all().build()?;
         runtime.spawn(tidy(Arc::clone(&shared)));
         let fixed = (config.workers, config.driver, config.in_capsule_size);
-        let mut target =
-            Self { shared, runtime: Some(runtime), acceptors: BTreeMap::new(), driver, fixed };
+        let mut target = Self {
+            shared,
+            runtime: Some(runtime),
+            acceptors: BTreeMap::new(),
+            agent: None,
+            driver,
+            fixed,
+        };
         target.reload(config)?;
         Ok(target)
     }
@@ -205,6 +215,8 @@ impl Target {
         }
         let current = self.shared.catalog();
         let planned = catalog::plan(config, &current)?;
+        let functions = self.shared.functions.installed.lock().clone();
+        let functions = installed::prepare(config, &functions, self.shared.workers.count())?;
         let runtime = self.runtime.as_ref().expect("only stopping takes the runtime");
         let (listeners, sockets) = bind_all(config, &current, runtime)?;
         let settings = catalog::open(config, planned, &current, self.shared.workers.count())?;
@@ -236,7 +248,25 @@ impl Target {
                 removed.disk.sync().inspect_err(|error| tracing::error!(uuid = %removed.uuid, "cannot flush a removed namespace: {error}"))
             });
         }
+        self.install(functions, config.function_socket_or_default());
         Ok(())
+    }
+
+    /// A controller keeps the functions that it has found, until it releases them.
+    fn install(&mut self, functions: Vec<Arc<Function>>, socket: PathBuf) {
+        let runtime = self.runtime.as_ref().expect("only stopping takes the runtime");
+        let old =
+            std::mem::replace(&mut *self.shared.functions.installed.lock(), functions.clone());
+        let is_same = old.iter().map(Arc::as_ptr).eq(functions.iter().map(Arc::as_ptr));
+        if let Some((task, _)) = self.agent.take_if(|(_, old)| !is_same || *old != socket) {
+            task.abort();
+            drop(runtime.block_on(task));
+        }
+        if self.agent.is_none() && !functions.is_empty() {
+            let follow =
+                installed::follow_agent(socket.clone(), functions, self.shared.workers.count());
+            self.agent = Some((runtime.spawn(follow), socket));
+        }
     }
 
     /// Where it listens, in the configuration's order.

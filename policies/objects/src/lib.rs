@@ -24,6 +24,16 @@ pub const SEARCH_TREE: &[u8] = include_bytes!("../bpf/search-tree.o");
 /// `downstack_pushdown::sst::Get`.
 pub const SST: &[u8] = include_bytes!("../bpf/sst.o");
 
+/// Each of those functions, by the name under which an operator can install it.
+pub const FUNCTIONS: &[(&str, &[u8])] = &[
+    ("btree", BTREE),
+    ("btree-batch", BTREE_BATCH),
+    ("btree-range", BTREE_RANGE),
+    ("hash-table", HASH_TABLE),
+    ("search-tree", SEARCH_TREE),
+    ("sst", SST),
+];
+
 /// The programs of `downstack_probes`, which only `downstack-agent` can use.
 #[doc(hidden)]
 pub const PROBES: &[u8] = include_bytes!("../bpf/probes.o");

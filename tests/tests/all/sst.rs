@@ -8,9 +8,9 @@ use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 
 /// For each key, its versions from the newest: a type, a sequence number and a value.
-type Rows = std::collections::BTreeMap<Vec<u8>, Vec<(u8, u8, Vec<u8>)>>;
+pub(crate) type Rows = std::collections::BTreeMap<Vec<u8>, Vec<(u8, u8, Vec<u8>)>>;
 
-fn encode(rows: &Rows, restart_interval: usize) -> Vec<u8> {
+pub(crate) fn encode(rows: &Rows, restart_interval: usize) -> Vec<u8> {
     let (mut block, mut restarts, mut last) = (Vec::new(), Vec::new(), Vec::new());
     let entries = rows.iter().flat_map(|(key, versions)| versions.iter().map(move |it| (key, it)));
     for (number, (key, (kind, sequence, value))) in entries.enumerate() {
@@ -80,7 +80,7 @@ fn keys() -> impl Strategy<Value = Vec<u8>> {
         .prop_map(|(len, rest)| [vec![1; len], rest].concat())
 }
 
-fn rows() -> impl Strategy<Value = Rows> {
+pub(crate) fn rows() -> impl Strategy<Value = Rows> {
     let version =
         (prop::sample::select(&[1u8, 1, 1, 0, 7, 2][..]), 0..2u8, vec(any::<u8>(), 0..140));
     btree_map(keys(), vec(version, 1..4), 1..60)

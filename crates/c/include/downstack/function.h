@@ -62,13 +62,6 @@ _Static_assert(__builtin_offsetof(struct ds_frame, scratch) == 168, "the frame's
 _Static_assert(__builtin_offsetof(struct ds_frame, input) == 65864, "the frame's layout");
 _Static_assert(sizeof(struct ds_frame) == 590168, "the frame's layout");
 
-/* Makes `name`, a `void name(struct ds_frame *)`, the function of this object. */
-#define DOWNSTACK_FUNCTION(name)                           \
-    ds_u64 downstack_function_v1(struct ds_frame *frame) { \
-        if (frame) name(frame);                            \
-        return 0;                                          \
-    }
-
 /* The little-endian number of `type` at any offset of one of the frame's three arrays. The offset
  * wraps at the array's size, so a wrong one gives wrong bytes and never a fault. It can be assigned
  * to, in the scratch area. */
@@ -122,9 +115,32 @@ DS_INLINE void ds_done(struct ds_frame *frame, ds_u32 code, enum ds_region regio
 DS_INLINE void ds_fail(struct ds_frame *frame, ds_u32 code) { ds_act_(frame, DS_FAIL, code, 0); }
 
 /* Calls `body` with 0, 1, 2 and so on, up to `times` times or until it returns 1 and not 0. The
- * sandbox takes ordinary loops too. */
+ * sandbox takes ordinary loops too, but the kernel's verifier gives up on long ones. */
 DS_INLINE void ds_repeat(ds_u32 times, long (*body)(ds_u64 index, void *context), void *context) {
     ((long (*)(ds_u32, void *, void *, ds_u64))181)(times, (void *)body, context, 0);
 }
+
+/* Makes `name`, a `void name(struct ds_frame *)`, the function of this object. All but the first
+ * part is the program by which the kernel engine calls it on a batch of frames. */
+#define DOWNSTACK_FUNCTION(name)                                                                   \
+    __attribute__((noinline)) ds_u64 downstack_function_v1(struct ds_frame *frame) {               \
+        if (!frame) return 1;                                                                      \
+        name(frame);                                                                               \
+        return 0;                                                                                  \
+    }                                                                                              \
+    __attribute__((section("maps"), used))                                                         \
+    ds_u32 DOWNSTACK_FRAMES[7] = {2, 4, sizeof(struct ds_frame), 1, 1 << 10};                      \
+    static long ds_each_frame_(ds_u64 index, void *context) {                                      \
+        const ds_u64 *arguments = context;                                                         \
+        ds_u32 key = (ds_u32)(arguments[0] + index);                                               \
+        if (arguments[1] >> (index & 63) & 1)                                                      \
+            downstack_function_v1(((struct ds_frame *(*)(void *, void *))1)(DOWNSTACK_FRAMES, &key)); \
+        return 0;                                                                                  \
+    }                                                                                              \
+    __attribute__((section("raw_tp"), used)) int downstack_batch_v1(const ds_u64 *context) {       \
+        ds_u64 arguments[2] = {context[0], context[1]};                                            \
+        ds_repeat(32, ds_each_frame_, arguments);                                                  \
+        return 0;                                                                                  \
+    }
 
 #endif

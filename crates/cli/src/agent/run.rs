@@ -19,11 +19,16 @@ pub(crate) struct Args {
     _words: Vec<OsString>,
 }
 
+/// The one beside this program, or else the one on the PATH.
+pub(crate) fn agent() -> Command {
+    let beside = env::current_exe().ok().map(|it| it.with_file_name(AGENT));
+    Command::new(beside.filter(|it| it.is_file()).unwrap_or(AGENT.into()))
+}
+
 impl Args {
     /// Returns only if the agent cannot be run.
     pub(crate) fn run(self, output: Output) -> Result<Verdict> {
-        let beside = env::current_exe().ok().map(|it| it.with_file_name(AGENT));
-        let mut agent = Command::new(beside.filter(|it| it.is_file()).unwrap_or(AGENT.into()));
+        let mut agent = agent();
         // Parsing has dropped any `--`, so the words are taken as they were given.
         let words: Vec<_> = env::args_os().skip(1).collect();
         let at = words.iter().position(|word| word == "run").unwrap_or_default();

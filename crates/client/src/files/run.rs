@@ -11,7 +11,7 @@ use super::{Filesystem, Obstacle, OpenFile};
 use crate::error::fault;
 use crate::namespace::note_failure;
 use crate::pushdown::{Progress, note_withdrawal, push_down};
-use crate::{Answer, Error, File, Function, Place, Request};
+use crate::{Answer, Error, File, Function, Place, Request, recording};
 
 fn progress<'a>(files: &[&OpenFile], request: Request<'a>) -> Result<Progress<'a>, Error> {
     if files.is_empty() || !request.files.is_empty() {
@@ -100,7 +100,11 @@ impl Filesystem {
 
         let result = match request.place {
             Place::Client => read_extents(link, function, &mappings, request).await,
-            _ => push(link, function, &mappings, progress).await,
+            _ => {
+                let extents = mappings.iter().map(|mapping| &mapping.extents);
+                recording::note(link.namespace.url(), function, &request, extents);
+                push(link, function, &mappings, progress).await
+            }
         };
 
         // Whatever came back, an error too, may be made of another file's blocks.

@@ -8,7 +8,7 @@ use super::protocol::DEFAULT_SOCKET;
 use super::select::Selector;
 use super::settings::{ClassRule, Pattern, Settings};
 use crate::source::Source;
-use crate::{ConfigError, Size, Spec};
+use crate::{ConfigError, InstalledFunction, Size, Spec, function};
 
 /// The most cgroups that one agent manages, and the most rules that it has.
 pub const CGROUPS_MAX: usize = 1024;
@@ -23,6 +23,12 @@ pub struct Config {
     pub socket: PathBuf,
     /// A cgroup follows the first that names it.
     pub rules: Vec<Rule>,
+    /// The pushdown functions to load for a target.
+    pub functions: Vec<InstalledFunction>,
+    /// Where they are handed over.
+    pub function_socket: PathBuf,
+    /// The name or number of the one user besides root who may have them.
+    pub target_user: Option<String>,
 }
 
 /// Some cgroups, and what each of them gets.
@@ -41,6 +47,10 @@ struct Written {
     socket: Option<PathBuf>,
     #[serde(default)]
     cgroup: Vec<WrittenRule>,
+    #[serde(default)]
+    function: Vec<InstalledFunction>,
+    function_socket: Option<PathBuf>,
+    target_user: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -101,6 +111,14 @@ impl Config {
                 format!("{socket:?} must name a file, in at most {SOCKET_PATH_BYTES_MAX} bytes");
             return Err(source.error("socket", why));
         }
-        Ok(Self { socket, rules })
+        let mut functions = written.function;
+        functions
+            .iter_mut()
+            .flat_map(|it| &mut it.path)
+            .for_each(|path| *path = folder.join(&path));
+        let function_socket =
+            folder.join(written.function_socket.unwrap_or(function::DEFAULT_SOCKET.into()));
+        function::check(&functions, Some(&function_socket), &source)?;
+        Ok(Self { socket, rules, functions, function_socket, target_user: written.target_user })
     }
 }

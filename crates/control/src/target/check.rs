@@ -20,6 +20,7 @@ impl Config {
             "in_capsule_size",
             format!("it must be a multiple of 16, up to {}", Size(IN_CAPSULE_BYTES_MAX)),
         )?;
+        crate::function::check(&self.functions, self.function_socket.as_ref(), &self.source)?;
         self.distinct(self.listeners.iter().map(|it| it.address), "listener", "address")?;
         for (index, listener) in self.listeners.iter().enumerate() {
             let usable =

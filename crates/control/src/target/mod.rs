@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::source::Source;
-use crate::{ConfigError, Size, read_secret};
+use crate::{ConfigError, InstalledFunction, Size, read_secret};
 
 /// The most workers.
 pub const WORKERS_MAX: usize = 256;
@@ -37,6 +37,12 @@ pub struct Config {
     pub driver: Option<Driver>,
     /// How much data an I/O command may carry in its capsule.
     pub in_capsule_size: Option<Size>,
+    /// Where the agent hands over functions for the kernel engine; /run/downstack/functions.sock by
+    /// default.
+    pub function_socket: Option<PathBuf>,
+    /// The functions that hosts may call by name.
+    #[serde(default, rename = "function", skip_serializing_if = "Vec::is_empty")]
+    pub functions: Vec<InstalledFunction>,
     /// Where hosts connect. With none, 127.0.0.1:4420.
     #[serde(default, rename = "listener")]
     pub listeners: Vec<Listener>,
@@ -185,6 +191,8 @@ impl Config {
         for path in namespaces.filter_map(|namespace| namespace.file.as_mut()) {
             *path = source.resolve(path);
         }
+        let objects = config.functions.iter_mut().flat_map(|it| &mut it.path);
+        objects.chain(&mut config.function_socket).for_each(|path| *path = source.resolve(path));
         for (index, subsystem) in config.subsystems.iter_mut().enumerate() {
             for (position, host) in subsystem.hosts.iter_mut().enumerate() {
                 host.read_secrets(&source, &format!("subsystem[{index}].host[{position}]"))?;
@@ -198,6 +206,11 @@ impl Config {
     /// An error about `key`, such as `subsystem[0].nqn`, that names its file and line.
     pub fn error(&self, key: &str, message: impl fmt::Display) -> ConfigError {
         self.source.error(key, message)
+    }
+
+    /// Where the agent hands functions over.
+    pub fn function_socket_or_default(&self) -> PathBuf {
+        self.function_socket.clone().unwrap_or(crate::function::DEFAULT_SOCKET.into())
     }
 
     /// The listeners, or the default one.

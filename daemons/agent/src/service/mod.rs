@@ -1,5 +1,6 @@
 //! `downstack-agent --config`.
 
+mod functions;
 mod rules;
 mod socket;
 
@@ -13,8 +14,10 @@ use downstack_control::agent::{Config, Hierarchy, Request, Response, Selector, S
 use nix::sys::signal::Signal;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use self::functions::{Lender, Terms};
 use self::rules::Rules;
 use self::socket::Socket;
+use crate::LoadedFunction;
 use crate::agent::Agent;
 use crate::catalog::Program;
 use crate::kernel::check_requirements;
@@ -24,9 +27,23 @@ use crate::signals::Signals;
 /// How often the agent looks for cgroups that have come or gone.
 const SCAN_INTERVAL: Duration = Duration::from_millis(900);
 
-/// Checks a configuration and the objects that it names.
+/// Has the kernel verify the function whose object is at `path`, and prints its verdict.
+pub fn verify(path: &Path) -> Result<ExitCode> {
+    ensure!(rustix::process::geteuid().is_root(), "only root may ask the kernel's verifier");
+    let (line, code) = match LoadedFunction::load(&std::fs::read(path)?, 1) {
+        Ok(it) => (it.verified_instructions.unwrap_or(0).to_string(), ExitCode::SUCCESS),
+        Err(error) => (error.to_string(), ExitCode::from(1)),
+    };
+    writeln!(std::io::stdout(), "{line}")?;
+    Ok(code)
+}
+
+/// Checks a configuration and the objects that it names. For root, the kernel verifies its functions.
 pub fn check(path: &Path) -> Result<ExitCode> {
-    read(path)?;
+    let terms = Terms::of(&read(path)?)?;
+    if rustix::process::geteuid().is_root() {
+        terms.verify()?;
+    }
     writeln!(std::io::stdout(), "the configuration is valid")?;
     Ok(ExitCode::SUCCESS)
 }
@@ -36,12 +53,15 @@ pub fn serve(path: &Path) -> Result<ExitCode> {
     let signals = Signals::block(&[Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM])?;
     let config = read(path)?;
     check_requirements()?;
+    let terms = Terms::of(&config)?;
+    terms.verify()?;
     // Each cgroup takes about ten descriptors.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let (hierarchy, socket) = (Hierarchy::find()?, Socket::listen(&config.socket)?);
     let (agent, rules) = (Agent::start()?, Rules::new(&config));
-    let mut service = Service { agent, hierarchy, rules, scanned: Instant::now() };
+    let mut service =
+        Service { agent, hierarchy, rules, lender: Lender::start(terms)?, scanned: Instant::now() };
     service.agent.wake_for(&signals)?;
     service.agent.wake_for(&socket)?;
     service.scan()?;
@@ -72,6 +92,7 @@ struct Service {
     agent: Agent,
     hierarchy: Hierarchy,
     rules: Rules,
+    lender: Lender,
     scanned: Instant,
 }
 
@@ -82,8 +103,16 @@ impl Service {
     }
 
     fn reload(&mut self, path: &Path, socket: &Path) -> Result<()> {
-        match read(path) {
-            Ok(config) => {
+        match read(path).and_then(|config| Ok((Terms::of(&config)?, config))) {
+            Ok((terms, config)) => {
+                // The verifier sees a new function when a target asks, and not on this thread.
+                if !self.lender.offers(&terms) {
+                    self.lender.stop();
+                    match Lender::start(terms) {
+                        Ok(lender) => self.lender = lender,
+                        Err(error) => tracing::error!("no function is offered: {error:#}"),
+                    }
+                }
                 if config.socket != socket {
                     tracing::warn!("the socket moves only when the agent is started again");
                 }

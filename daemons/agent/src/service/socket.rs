@@ -77,12 +77,18 @@ impl Drop for Socket {
     }
 }
 
-fn bind(path: &Path) -> Result<UnixListener> {
+/// Removes a socket that an earlier run has left.
+pub(super) fn clear(path: &Path, is_in_use: impl FnOnce() -> bool) -> Result<()> {
     if let Ok(found) = fs::symlink_metadata(path) {
         ensure!(found.file_type().is_socket(), "something that is not a socket is there");
-        ensure!(UnixStream::connect(path).is_err(), "another program is listening there");
+        ensure!(!is_in_use(), "another program is listening there");
         fs::remove_file(path)?;
     }
+    Ok(())
+}
+
+fn bind(path: &Path) -> Result<UnixListener> {
+    clear(path, || UnixStream::connect(path).is_ok())?;
     let listener = UnixListener::bind(path)?;
     fs::set_permissions(path, Permissions::from_mode(0o600))?;
     Ok(listener)

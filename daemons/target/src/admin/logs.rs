@@ -64,6 +64,9 @@ impl Association {
                 Some(namespace) => namespace.disk.backing_page().as_bytes().to_vec(),
                 None => return Answer::Error(Status::INVALID_NAMESPACE),
             },
+            (false, wire::FUNCTIONS_PAGE) if self.controller.view().registry.is_some() => {
+                self.functions_log()
+            }
             (false, wire::REFUSAL_PAGE) => {
                 let len = wire::REFUSAL_PAGE_BYTES as usize;
                 page(len, &[(0, &self.refusal.as_bytes()[..self.refusal.floor_char_boundary(len)])])
@@ -146,7 +149,9 @@ impl Association {
         use admin::{
             ABORT, EVENT_REQUEST, GET_FEATURES, GET_LOG_PAGE, IDENTIFY, KEEP_ALIVE, SET_FEATURES,
         };
-        use wire::opcode::{ENABLE, LOAD_FUNCTION, PUSH_DOWN, REGISTER_FILE, RELEASE};
+        use wire::opcode::{
+            ENABLE, FIND_FUNCTION, LOAD_FUNCTION, PUSH_DOWN, REGISTER_FILE, RELEASE,
+        };
         const SUPPORTED: u8 = 1;
         const CHANGES_BLOCKS: u8 = 2;
         let mut log = vec![0; 4096];
@@ -167,7 +172,7 @@ impl Association {
             SUPPORTED | CHANGES_BLOCKS,
         );
         if self.controller.view().registry.is_some() {
-            set(0, &[ENABLE, LOAD_FUNCTION, RELEASE, REGISTER_FILE], SUPPORTED);
+            set(0, &[ENABLE, LOAD_FUNCTION, RELEASE, REGISTER_FILE, FIND_FUNCTION], SUPPORTED);
             set(1, &[PUSH_DOWN], SUPPORTED);
         }
         log

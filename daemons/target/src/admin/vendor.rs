@@ -1,10 +1,12 @@
 //! Downstack's own admin commands: opting in, loading functions and registering files.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use downstack_chain::FileMap;
 use downstack_chain::wire::{self, Admin, FileRef};
 use downstack_nvme::Status;
+use zerocopy::IntoBytes;
 
 use super::{Association, Finished};
 use crate::answer::Answer;
@@ -28,6 +30,10 @@ impl Association {
                 });
                 return;
             }
+            Admin::FindFunction => {
+                let found = self.shared.functions.find_installed(&request.data);
+                self.finish_load(found)
+            }
             Admin::RegisterFile { nsid, file, size } => {
                 let registered = self.checked_file(nsid, file, size, &request.data);
                 self.change_registry(|registry| registry.add_file(registered?).map(|()| 0))
@@ -45,6 +51,21 @@ impl Association {
 
     pub(super) fn finish_load(&mut self, function: Result<Arc<Function>, String>) -> Answer {
         self.change_registry(|registry| registry.add_function(function?))
+    }
+
+    /// Those that are installed, and those that hosts of this subsystem have.
+    pub(super) fn functions_log(&self) -> Vec<u8> {
+        let mut functions = self.shared.functions.installed.lock().clone();
+        let mut seen: HashSet<_> = functions.iter().map(Arc::as_ptr).collect();
+        for controller in self.controller.subsystem.controllers() {
+            let view = controller.view();
+            let own = view.registry.iter().flat_map(Registry::functions);
+            functions.extend(own.filter(|it| seen.insert(Arc::as_ptr(it))).cloned());
+        }
+        let mut log = (functions.len() as u32).to_le_bytes().to_vec();
+        log.resize(size_of::<wire::FunctionEntry>(), 0);
+        functions.iter().for_each(|function| log.extend(function.entry().as_bytes()));
+        log
     }
 
     fn opt_in(&mut self, version: u32) -> Answer {

@@ -28,7 +28,7 @@ const DEPTH: usize = 8;
 const IN_CAPSULE_BYTES: u32 = 2048;
 
 static PUPPET: LazyLock<Arc<Function>> =
-    LazyLock::new(|| Arc::new(Function { name: [0; 32], program: compile(&puppet()) }));
+    LazyLock::new(|| Arc::new(Function::new([0; 32], None, compile(&puppet()), 8)));
 
 enum Sent {
     /// With the bytes that it asks for.

@@ -82,6 +82,10 @@ pub(crate) struct Counters {
 pub(crate) struct Counter(AtomicU64);
 
 impl Counter {
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
     #[inline]
     pub(crate) fn add(&self, amount: usize) {
         self.0.store(self.0.load(Ordering::Relaxed) + amount as u64, Ordering::Relaxed);
@@ -141,7 +145,7 @@ impl Disk {
     }
 
     pub(crate) fn total(&self, counter: impl Fn(&Counters) -> &Counter) -> u64 {
-        self.counters.iter().map(|counters| counter(counters).0.load(Ordering::Relaxed)).sum()
+        self.counters.iter().map(|counters| counter(counters).get()).sum()
     }
 
     /// Asks to start a sync, which must then be ended. Linux reports lost write-back to only one

@@ -446,7 +446,7 @@ impl Connection {
                 match wait {
                     Wait::Inbound => self.request_data(task, cx),
                     Wait::Outbound => self.read_now(task, cx),
-                    Wait::Step => self.run_chain(task, cx),
+                    Wait::Step => self.resume_chain(task, cx),
                     Wait::Order => self.write_now(task, cx),
                     Wait::Sync => self.sync(task, cx),
                 }

@@ -7,6 +7,7 @@
 mod blocks;
 mod closing;
 mod connection;
+mod kernel;
 mod order;
 mod pushdown;
 mod threads;

@@ -2,10 +2,10 @@
 
 use std::ops::Deref;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use downstack_chain::wire::{self, Request};
-use downstack_chain::{Chain, Fault, FileMap, Reply, Usage};
+use downstack_chain::{Chain, Fault, FileMap, Piece, Reply, Usage};
 use downstack_nvme::Status;
 use downstack_nvme::controller::{Pending, Queue};
 use zerocopy::IntoBytes;
@@ -16,8 +16,9 @@ use super::connection::{Connection, LocalView, Task, Wait};
 use crate::buffer::Buffer;
 use crate::controller::View;
 use crate::driver::{DiskOp, Driver};
+use crate::functions::Function;
 use crate::registry::Registry;
-use crate::storage::Backing;
+use crate::storage::{Backing, Namespace};
 
 /// What a step counts against its connection's turn, besides the function's own fuel.
 const STEP_OVERHEAD_FUEL: u64 = 256;
@@ -26,13 +27,13 @@ const COPIED_BYTES_PER_FUEL: u64 = 8;
 /// The chain of the command in one slot. It is kept between commands for its memory.
 #[derive(Default)]
 pub(super) struct ChainSlot {
-    chain: Chain,
+    pub(super) chain: Chain,
     /// An index into the registry.
     function: usize,
     files: Vec<File>,
     started: Option<Instant>,
     /// What the disk has returned for each of the chain's pieces.
-    blocks: Vec<Option<Buffer>>,
+    pub(super) blocks: Vec<Option<Buffer>>,
     reading: usize,
     failure: Option<Status>,
 }
@@ -67,6 +68,29 @@ fn registry(view: &View) -> &Registry {
 }
 
 impl ChainSlot {
+    #[inline]
+    pub(super) fn function<'t>(&self, task: &'t Task) -> &'t Function {
+        self.function_in(&task.view)
+    }
+
+    /// `view` is that of its task.
+    #[inline]
+    pub(super) fn function_in<'v>(&self, view: &'v View) -> &'v Function {
+        registry(view).function(self.function)
+    }
+
+    /// Counts the reads that have arrived, and returns the time since the command did.
+    #[inline]
+    pub(super) fn begin_step<D>(&self, task: &Task, cx: &Context<D>) -> Duration {
+        count_read(&task.namespace().disk, self.chain.reads().bytes(), cx);
+        self.elapsed(cx)
+    }
+
+    #[inline]
+    pub(super) fn elapsed<D>(&self, cx: &Context<D>) -> Duration {
+        cx.now - self.started.unwrap_or(cx.now)
+    }
+
     #[inline]
     fn start(&mut self, task: &Task, data: &[u8], now: Instant) -> Result<(), Status> {
         let request = Request::parse(&task.command, data).ok_or(Status::INVALID_FIELD)?;
@@ -111,7 +135,9 @@ impl Connection {
 
     #[inline]
     fn step_in_turn<D: Driver>(&mut self, task: Task, cx: &mut Context<D>) {
-        if self.may_go(Wait::Step, cx) {
+        // Those for the kernel gather in the line until the end of the turn.
+        let is_batched = self.chains[task.pending.slot()].function(&task).is_in_kernel();
+        if !is_batched && self.may_go(Wait::Step, cx) {
             self.run_chain(task, cx)
         } else {
             self.wait(task, Wait::Step)
@@ -166,63 +192,56 @@ impl Connection {
         }
     }
 
-    /// Runs a chain whose reads are here or in memory, until it ends or must wait.
+    /// Runs a chain whose reads are here or in memory in the sandbox, until it ends or must wait.
     #[inline]
-    pub(super) fn run_chain<D: Driver>(&mut self, task: Task, cx: &mut Context<D>) {
+    pub(super) fn run_chain<D: Driver>(&mut self, mut task: Task, cx: &mut Context<D>) {
         let slot = task.pending.slot();
         cx.runner.set_owner(self.membership.controller.serial);
         loop {
-            let namespace = &task.view.namespaces[task.namespace];
-            let ChainSlot { chain, function, started, blocks, .. } = &mut self.chains[slot];
-            count_read(&namespace.disk, chain.reads().bytes(), cx);
-            let (program, before) =
-                (&registry(&task.view).function(*function).program, chain.usage());
-            let elapsed = cx.now - started.unwrap_or(cx.now);
-            let reply = chain.step(&mut cx.runner, program, elapsed, |pieces, input| {
-                match &namespace.disk.backing {
-                    Backing::Memory(memory) => pieces.iter().for_each(|piece| {
-                        memory.read_into(
-                            piece.disk_offset,
-                            &mut input[piece.input_offset..][..piece.len],
-                        );
-                    }),
-                    Backing::File(_) => {
-                        pieces.iter().zip(blocks.iter().flatten()).for_each(|(piece, blocks)| {
-                            piece.copy(namespace.block_bytes, blocks, input);
-                        })
-                    }
-                }
-            });
-            let usage = chain.usage();
-            self.turn_fuel += STEP_OVERHEAD_FUEL + usage.fuel - before.fuel;
-            self.turn_fuel += u64::from(usage.bytes - before.bytes) / COPIED_BYTES_PER_FUEL;
+            let state = &mut self.chains[slot];
+            let (function, before) = (state.function(&task), state.chain.usage());
+            let elapsed = state.begin_step(&task, cx);
+            let reply =
+                state.chain.step(&mut cx.runner, &function.program, elapsed, |pieces, input| {
+                    fill(task.namespace(), &state.blocks, pieces, input);
+                });
+            let usage = state.chain.usage();
+            self.turn_fuel += cost(before, usage);
             if let Some(reply) = reply {
+                function.share(cx.index).count(&reply, usage);
                 answer(&mut self.queue, task.pending, &reply, usage, &mut self.outbox.bytes);
                 return self.release_chain(slot, cx);
             }
-            self.release_blocks(slot, cx);
-            let state = &mut self.chains[slot];
-            match state.chain.locate(&state.files).map(<[_]>::is_empty) {
-                Err(fault) => return self.report(task, fault, cx),
-                Ok(false) if !is_in_memory(&task) => {
-                    return self.read_pieces_when_there_is_room(task, cx);
-                }
-                Ok(_) if !self.is_free(Wait::Step, cx) => return self.wait(task, Wait::Step),
-                Ok(_) => {}
+            match self.next_reads(task, cx) {
+                Some(ready) if self.is_free(Wait::Step, cx) => task = ready,
+                Some(ready) => return self.wait(ready, Wait::Step),
+                None => return,
             }
         }
     }
 
+    /// Starts the reads that a step has asked for. Gives the task back if it need not wait for them.
+    #[inline]
+    pub(super) fn next_reads<D: Driver>(
+        &mut self,
+        task: Task,
+        cx: &mut Context<D>,
+    ) -> Option<Task> {
+        self.release_blocks(task.pending.slot(), cx);
+        let state = &mut self.chains[task.pending.slot()];
+        match state.chain.locate(&state.files).map(<[_]>::is_empty) {
+            Err(fault) => self.report(task, fault, cx),
+            Ok(false) if !is_in_memory(&task) => self.read_pieces_when_there_is_room(task, cx),
+            Ok(_) => return Some(task),
+        }
+        None
+    }
+
     fn report<D>(&mut self, task: Task, fault: Fault, cx: &mut Context<D>) {
         let slot = task.pending.slot();
-        let usage = self.chains[slot].chain.usage();
-        answer(
-            &mut self.queue,
-            task.pending,
-            &cx.runner.report(fault),
-            usage,
-            &mut self.outbox.bytes,
-        );
+        let (usage, reply) = (self.chains[slot].chain.usage(), cx.runner.report(fault));
+        self.chains[slot].function(&task).share(cx.index).count(&reply, usage);
+        answer(&mut self.queue, task.pending, &reply, usage, &mut self.outbox.bytes);
         self.release_chain(slot, cx);
     }
 
@@ -249,8 +268,41 @@ fn is_in_memory(task: &Task) -> bool {
     matches!(task.namespace().disk.backing, Backing::Memory(_))
 }
 
+/// Puts a step's pieces in its input, from memory or from the `blocks` that the disk has returned.
 #[inline]
-fn answer(queue: &mut Queue, pending: Pending, reply: &Reply<'_>, usage: Usage, out: &mut Vec<u8>) {
+pub(super) fn fill(
+    namespace: &Namespace,
+    blocks: &[Option<Buffer>],
+    pieces: &[Piece],
+    input: &mut [u8],
+) {
+    match &namespace.disk.backing {
+        Backing::Memory(memory) => pieces.iter().for_each(|piece| {
+            memory.read_into(piece.disk_offset, &mut input[piece.input_offset..][..piece.len]);
+        }),
+        Backing::File(_) => {
+            pieces.iter().zip(blocks.iter().flatten()).for_each(|(piece, blocks)| {
+                piece.copy(namespace.block_bytes, blocks, input);
+            })
+        }
+    }
+}
+
+/// What a step counts against its connection's turn.
+#[inline]
+pub(super) fn cost(before: Usage, after: Usage) -> u64 {
+    STEP_OVERHEAD_FUEL + after.fuel - before.fuel
+        + u64::from(after.bytes - before.bytes) / COPIED_BYTES_PER_FUEL
+}
+
+#[inline]
+pub(super) fn answer(
+    queue: &mut Queue,
+    pending: Pending,
+    reply: &Reply<'_>,
+    usage: Usage,
+    out: &mut Vec<u8>,
+) {
     let (header, parts) = reply.encode(usage);
     let len = size_of_val(&header) + parts.iter().map(|part| part.len()).sum::<usize>();
     queue.complete_with_data(pending, len, out, |out| {

@@ -1,6 +1,8 @@
 //! Functions that users write: the iterator form, streams, the harness and `downstack function`.
 
 mod needs_clang;
+mod needs_guest;
+mod needs_root;
 mod needs_toolchain;
 
 use std::collections::BTreeMap;
@@ -11,7 +13,7 @@ use downstack_client::{Answer, Budget, Error, Function, Harness, Place, Read, Re
 use downstack_policy::{Action, Frame, Span, Traversal};
 use downstack_pushdown::{hash_table, search_tree};
 use downstack_testkit::{Script, puppet};
-use downstack_tests::{Served, noise, scratch_dir};
+use downstack_tests::{NQN, Served, binary, downstack, noise, scratch_dir};
 use futures_util::{StreamExt, TryStreamExt};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
@@ -141,4 +143,69 @@ fn the_harness_notices_an_object_that_is_not_its_source() {
     let error = harness().native::<Other>().run(start.request()).unwrap_err().to_string();
     assert!(error.contains("in the sandbox it gives") && error.contains("but natively"), "{error}");
     assert!(matches!(Harness::over([&data]).unwrap().object(&data), Err(Error::Refused(_))));
+}
+
+#[test]
+fn an_installed_function_is_called_by_name_and_counted() {
+    let configuration = |functions: &str| {
+        let subsystem =
+            format!("subsystem = [{{ nqn = '{NQN}', namespace = [{{ memory = '1MiB' }}] }}]");
+        format!("function_socket = 'none.sock'\nfunction = [{functions}]\n{subsystem}")
+    };
+    let mut served = Served::start(&configuration("{ name = 'search-tree' }"));
+    let (disk, url) = (served.connect(), served.url());
+    put(&disk, [4u64, 40, 0, 0].as_bytes().into());
+    let start = Start::of::<search_tree::LowerBound>(&search_tree::Query { root: 0, key: 3 });
+    let run = |name, place| {
+        disk.run(&Function::named(name), start.request().place(place)).map_err(|it| it.to_string())
+    };
+    assert_eq!(run("search-tree", Place::Anywhere).unwrap().output, [4u64, 40].as_bytes());
+    assert!(run("search-tree", Place::Client).unwrap_err().contains("only on the target"));
+    assert!(run("other", Place::Anywhere).unwrap_err().contains("no function named \"other\""));
+    downstack(&format!("function run search-tree {url} --read 2MiB:32"), b"").fails_with("outside");
+    let listed = downstack(&format!("function list {url}"), b"").success();
+    assert_eq!(
+        Vec::from_iter(listed.lines().nth(1).unwrap().split_whitespace()),
+        ["search-tree", "search-tree", "sandbox", "2", "1", "1"]
+    );
+
+    fs::write(served.path("bad.o"), "text").unwrap();
+    for (functions, why) in [
+        ("{ name = 'other' }", "shipped: btree"),
+        ("{ name = 'a b', path = 'bad.o' }", "a name is"),
+        ("{ name = 'a', path = 'bad.o' }", "not a usable eBPF object"),
+        ("{ name = 'a', path = 'none.o' }", "No such file"),
+        ("{ name = 'sst' }, { name = 'sst' }", "installed above"),
+    ] {
+        let error = served.reload(&configuration(functions)).unwrap_err().to_string();
+        assert!(error.contains(why) && error.contains("target.toml:4"), "{error}");
+    }
+    served.reload(&configuration("{ name = 'sst' }")).unwrap();
+    downstack(&format!("function run search-tree {url}"), b"").fails_with("is installed");
+}
+
+#[test]
+fn the_profiler_replays_a_programs_requests_step_by_step() {
+    let served = Served::memory("8MiB");
+    let info =
+        crate::store::load(&served.connect(), &crate::store::numbered(20_000, 1), 512).unwrap();
+    let (program, url) = (binary("downstack").display().to_string(), served.url());
+    let profile =
+        |words: &str| downstack(&format!("function profile --json -- {program} {words}"), b"");
+    let report = profile(&format!("kv get {url} --plain key00001 key19999 absent")).json();
+    let report = &report[0];
+    assert!(
+        report["function"] == "btree" && report["requests"] == 3 && report["failures"] == 0,
+        "{report}"
+    );
+    let steps = report["steps"].as_array().unwrap();
+    assert_eq!(steps.len(), info.height as usize);
+    assert!(steps.iter().all(|it| it["reads"] == 1.0
+        && it["bytes"] == 512.0
+        && it["instructions"].as_f64() > Some(100.0)));
+    assert!(
+        report["pushed_down"]["round_trips"] == 1.0
+            && report["plain"]["round_trips"] == f64::from(info.height)
+    );
+    profile("--version").fails_with("ran no function");
 }

@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use crate::c_api::in_workspace;
 
-fn compile(source: &Path, object: &Path) -> String {
+pub(super) fn compile(source: &Path, object: &Path) -> String {
     let mut clang = Command::new("clang");
     clang.args(["-target", "bpf", "-O2", "-g", "-Wall", "-Wextra", "-Werror", "-c", "-I"]);
     Ran::of(clang.arg(in_workspace("crates/c/include")).arg(source).arg("-o").arg(object), b"")
@@ -18,7 +18,7 @@ fn compile(source: &Path, object: &Path) -> String {
 }
 
 /// The object of a function whose body, `body`, starts on line 4.
-fn object_of(folder: &Path, before: &str, body: &str) -> String {
+pub(super) fn object_of(folder: &Path, before: &str, body: &str) -> String {
     let text = format!(
         "#include <downstack/function.h>\n{before}\nstatic void f(struct ds_frame *frame) {{\n{body}\n}}\nDOWNSTACK_FUNCTION(f)\n"
     );

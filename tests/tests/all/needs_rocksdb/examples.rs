@@ -83,6 +83,9 @@ fn the_rust_example_pushes_down_with_rocksdb_11() {
 fn another_shards_folder_is_noticed_with_rocksdb_11() {
     let (mounted, prefix) = (Mounted::new(EXT4), scratch_dir());
     let mut program = build(prefix.path(), "cc", "tests/fixtures/shards.c", &flags("-lrocksdb"));
-    let ran = Ran::of(program.arg(mounted.path("")).arg(mounted.served.url()), b"");
+    let ran = Ran::of(
+        program.args(["first", "second"].map(|it| mounted.path(it))).arg(mounted.served.url()),
+        b"",
+    );
     assert_eq!(ran.success(), "the folder is another database's");
 }

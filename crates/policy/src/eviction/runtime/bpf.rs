@@ -11,6 +11,7 @@ use super::abi::{BATCH, Mailbox};
 use super::engine::{Engine, Step};
 use super::node::{Node, Slot};
 use super::store::{State, Store};
+use crate::abi::{BATCH_FRAMES, RawFrame};
 use crate::eviction::cache::go_on_if;
 use crate::eviction::{Cache, Policy};
 use crate::wrap::wrap;
@@ -72,6 +73,24 @@ impl Map {
     /// For the mailbox.
     pub const fn mailbox() -> Self {
         Self::of::<Mailbox>(BPF_F_MMAPABLE)
+    }
+
+    /// For a pushdown function's frames.
+    pub const fn frames() -> Self {
+        Self::of::<RawFrame>(BPF_F_MMAPABLE)
+    }
+
+    /// The body of [`crate::abi::BATCH_PROGRAM`].
+    #[inline(always)]
+    pub fn each_frame(&self, [first, mask]: [u64; 2], call: impl Fn(*mut RawFrame) -> u64) -> u32 {
+        crate::repeat(BATCH_FRAMES as u32, move |index| {
+            let rest = mask >> (index % u64::BITS);
+            if rest & 1 != 0 {
+                call(self.entry((first as u32).wrapping_add(index)));
+            }
+            go_on_if(rest > 1)
+        });
+        0
     }
 
     #[inline(always)]

@@ -1,100 +1,23 @@
-//! `downstack function`.
+//! `downstack function run`.
 
 use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use downstack_client::{Error, Function, Place, Read, Request};
 use downstack_control::Size;
 use downstack_policy::abi::ENTRY_SYMBOL;
-use downstack_sandbox::{Code, INSTRUCTIONS_MAX, LoadError, SourceLine};
+use downstack_sandbox::SourceLine;
 use serde_json::json;
 
 use crate::Verdict;
 use crate::connect::{Connection, Opened};
 use crate::output::{Output, note};
 
-/// A target's own limit.
-const COMPILE_TIME_MAX: Duration = Duration::from_secs(10);
-
-#[derive(clap::Subcommand)]
-pub(crate) enum Command {
-    /// Tell whether a target's sandbox would take an object, and if not why; exit with 1 if not
-    Check {
-        /// An eBPF object. Built with -g, it gives source lines
-        #[arg(value_name = "FILE.o")]
-        object: PathBuf,
-    },
-    /// Run a function once, on a namespace or on a file, and print its output
-    Run(Box<Run>),
-}
-
-impl Command {
-    pub(crate) fn run(self, output: Output) -> Result<Verdict> {
-        match self {
-            Self::Check { object } => check(&Function::from_file(object)?, output),
-            Self::Run(args) => args.run(output),
-        }
-    }
-}
-
-fn check(function: &Function, output: Output) -> Result<Verdict> {
-    let (object, sha256) = (function.object(), hex::encode(function.sha256()));
-    let compiled = Code::link(object, ENTRY_SYMBOL).and_then(|code| {
-        let count = code.instruction_count();
-        code.compile(Instant::now() + COMPILE_TIME_MAX).map(|_| count)
-    });
-    let error = match compiled {
-        Ok(count) => {
-            let json = json!({ "accepted": true, "instructions": count, "sha256": sha256 });
-            output.result(
-                &json,
-                format_args!("accepted: {count} of {INSTRUCTIONS_MAX} instructions"),
-            )?;
-            return Ok(Verdict::Yes);
-        }
-        Err(error) => error,
-    };
-    let (source, advice) = (SourceLine::of_refusal(object, ENTRY_SYMBOL, &error), advice(&error));
-    let json = json!({
-        "accepted": false,
-        "reason": error.to_string(),
-        "source": source.as_ref().map(|it| json!({ "file": it.file, "line": it.line, "text": it.text })),
-        "advice": advice,
-        "sha256": sha256,
-    });
-    let lines = [
-        Some(format!("refused: {error}")),
-        source.map(|it| format!("  at {it}")),
-        advice.map(|it| format!("  {it}")),
-    ];
-    output.result(&json, lines.into_iter().flatten().collect::<Vec<_>>().join("\n"))?;
-    Ok(Verdict::No)
-}
-
-fn advice(error: &LoadError) -> Option<&'static str> {
-    Some(match error {
-        LoadError::Malformed(_) => {
-            "build it with `clang -target bpf -O2 -g -c`, or `cargo xtask build-bpf --crate`"
-        }
-        LoadError::NoEntry(_) => {
-            "define it with DOWNSTACK_FUNCTION in C, or export_function! in Rust"
-        }
-        LoadError::Undefined(_) => "there is no library to call: define it in the same file",
-        LoadError::Writable(_) => "keep what changes in the scratch area, and make the rest const",
-        LoadError::Helper { .. } => {
-            "a function has only its frame: return an action for whatever else it needs"
-        }
-        LoadError::TooLarge { what: "instructions", .. } => "unroll and inline less",
-        _ => return None,
-    })
-}
-
 #[derive(clap::Args)]
 pub(crate) struct Run {
-    /// An eBPF object
+    /// An eBPF object; or, if there is no such file and it does not end in .o, an installed function
     #[arg(value_name = "FILE.o")]
     object: PathBuf,
     #[command(flatten)]
@@ -119,8 +42,13 @@ fn first_read(text: &str) -> Result<Read> {
 }
 
 impl Run {
-    fn run(self, output: Output) -> Result<Verdict> {
-        let function = Function::from_file(&self.object)?;
+    pub(super) fn run(self, output: Output) -> Result<Verdict> {
+        let is_name =
+            |name: &&str| !name.ends_with(".o") && !name.contains('/') && !self.object.exists();
+        let function = match self.object.to_str().filter(is_name) {
+            Some(name) => Function::named(name),
+            None => Function::from_file(&self.object)?,
+        };
         let query = crate::keys::bytes_of(&self.query, self.hex)?;
         let request = Request::new(&query).first_reads(&self.read);
         let opened = self.connection.open()?;
@@ -165,7 +93,9 @@ fn explain(function: &Function, error: Error) -> anyhow::Error {
     };
     match &error {
         Error::Fault { message, .. } => line(message).map(|line| anyhow!("{error}\n  at {line}")),
-        Error::Refused(_) => Some(anyhow!("{error}; `downstack function check` says more")),
+        Error::Refused(_) if function.object().starts_with(b"\x7fELF") => {
+            Some(anyhow!("{error}; `downstack function check` says more"))
+        }
         _ => None,
     }
     .unwrap_or(error.into())

@@ -1,0 +1,142 @@
+//! What is done to a frame between the calls of a function, wherever the frame is.
+
+use std::fmt::Write;
+
+use downstack_policy::Span;
+use downstack_policy::abi::{DECODED_BYTES, RawAction, RawFrame, SCRATCH_BYTES, action, region};
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::native::{self, Decoders};
+use crate::{Fault, Reads, Reply, STEP_FUEL};
+
+/// The fuel for a checksum or a decode, besides that for its bytes.
+const ACTION_FUEL: usize = 64;
+const CHECKSUM_BYTES_PER_FUEL: usize = 8;
+/// Of input and of room for output together.
+const DECODE_BYTES_PER_FUEL: usize = 4;
+
+/// The state of one frame.
+///
+/// Each step begins with a frame that holds its own scratch and input and otherwise zeros. Only
+/// what the last step touched is wiped, so that costs little.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Step {
+    /// How much of the scratch area may not be zero.
+    pub(crate) scratch_used: usize,
+    pub(crate) fuel: u32,
+    pub(crate) decoded_bytes: usize,
+}
+
+impl Step {
+    /// Sets the frame up, and returns its input: zeros if `zeroed`, else to be overwritten.
+    #[inline]
+    pub(crate) fn load<'f>(
+        &mut self,
+        frame: &'f mut RawFrame,
+        reads: &Reads,
+        scratch: &[u8],
+        zeroed: bool,
+    ) -> &'f mut [u8] {
+        let RawFrame { action, scratch: area, info, input, decoded } = frame;
+        wipe(area.as_mut_bytes(), scratch.len(), self.scratch_used);
+        *self = Self { scratch_used: scratch.len(), fuel: STEP_FUEL, decoded_bytes: 0 };
+        area.as_mut_bytes()[..scratch.len()].copy_from_slice(scratch);
+        action.scratch_len = scratch.len() as u32;
+
+        let input_len = reads.bytes();
+        wipe(input.as_mut_bytes(), if zeroed { 0 } else { input_len }, info.input_len as usize);
+        wipe(decoded.as_mut_bytes(), 0, info.decoded_len as usize);
+        (info.reads, info.read_count) = reads.to_raw();
+        (info.cause, info.checksum) = (action::READ, 0);
+        (info.input_len, info.decoded_len) = (input_len as u32, 0);
+        &mut input.as_mut_bytes()[..input_len]
+    }
+
+    #[inline]
+    pub(crate) fn before_call(frame: &mut RawFrame) {
+        let scratch_len = frame.action.scratch_len;
+        frame.action.zero();
+        frame.action.scratch_len = scratch_len;
+    }
+
+    /// Does a checksum or a decode if that is what the function wants. Says whether it was.
+    #[inline]
+    pub(crate) fn after_call(
+        &mut self,
+        frame: &mut RawFrame,
+        decoders: &mut Decoders,
+    ) -> Result<bool, Fault> {
+        let RawAction { kind, code, argument, span, scratch_len, .. } = frame.action;
+        // Only the sandbox sees a function's stores, so go by the bytes that it speaks of.
+        let named =
+            if span.region == region::SCRATCH { span.start.saturating_add(span.len) } else { 0 };
+        let named = (named.max(scratch_len) as usize).min(SCRATCH_BYTES);
+        self.scratch_used = self.scratch_used.max(named);
+        match kind {
+            action::CHECKSUM => {
+                let bytes = bytes_of(frame, span)?;
+                charge(&mut self.fuel, bytes.len() / CHECKSUM_BYTES_PER_FUEL)?;
+                frame.info.checksum = native::checksum(code, bytes, argument)?;
+            }
+            action::DECODE => self.decode(frame, decoders)?,
+            _ => return Ok(false),
+        }
+        frame.info.cause = kind;
+        Ok(true)
+    }
+
+    fn decode(&mut self, frame: &mut RawFrame, decoders: &mut Decoders) -> Result<(), Fault> {
+        let RawAction { code, argument: room, span, .. } = frame.action;
+        let (start, len) = (span.start as usize, bytes_of(frame, span)?.len());
+        let source = match span.region {
+            region::SCRATCH => frame.scratch.as_bytes(),
+            region::INPUT => frame.input.as_bytes(),
+            _ => return Err(Fault::Action("it decodes the decoded region into itself")),
+        };
+        if room > DECODED_BYTES as u64 {
+            return Err(Fault::Action("it allows a decode more than the decoded region"));
+        }
+        let (room, out) = (room as usize, frame.decoded.as_mut_bytes());
+        charge(&mut self.fuel, (len + room) / DECODE_BYTES_PER_FUEL)?;
+        let decoded = decoders.decode(code, &source[start..][..len], &mut out[..room]);
+        let decoded_len = decoded.unwrap_or(0);
+        wipe(out, decoded_len, room.max(frame.info.decoded_len as usize));
+        frame.info.decoded_len = decoded_len as u32;
+        self.decoded_bytes += decoded_len;
+        decoded.map(drop)
+    }
+}
+
+/// The reply that reports `fault`, whose text is kept in `message`.
+pub(crate) fn report(message: &mut String, fault: Fault) -> Reply<'_> {
+    message.clear();
+    // Writing to a string cannot fail.
+    let _ = write!(message, "{fault}");
+    Reply::Fault { kind: fault.kind(), message }
+}
+
+#[inline]
+fn wipe(bytes: &mut [u8], start: usize, end: usize) {
+    if start < end {
+        bytes[start..end].fill(0);
+    }
+}
+
+#[inline]
+fn charge(fuel: &mut u32, for_bytes: usize) -> Result<(), Fault> {
+    *fuel = fuel.checked_sub((ACTION_FUEL + for_bytes) as u32).ok_or(Fault::NativeFuel)?;
+    Ok(())
+}
+
+/// The bytes of `span`, which must lie in the filled part of its region.
+#[inline]
+pub(crate) fn bytes_of(frame: &RawFrame, span: Span) -> Result<&[u8], Fault> {
+    let filled = match span.region {
+        region::SCRATCH => &frame.scratch.as_bytes()[..SCRATCH_BYTES],
+        region::INPUT => &frame.input.as_bytes()[..frame.info.input_len as usize],
+        region::DECODED => &frame.decoded.as_bytes()[..frame.info.decoded_len as usize],
+        _ => return Err(Fault::Action("unknown region")),
+    };
+    let bytes = filled.get(span.start as usize..).and_then(|rest| rest.get(..span.len as usize));
+    bytes.ok_or(Fault::Action("its span reaches outside its region"))
+}

@@ -1,0 +1,312 @@
+//! Every shipped function natively, in the sandbox and in the kernel, on whole and damaged data.
+
+use std::time::Duration;
+
+use downstack_agent::LoadedFunction;
+use downstack_chain::{Batch, Budget, Chain, Engine, FileMap, Native, Piece, Reads, Reply, Runner};
+use downstack_client::Read;
+use downstack_kernel::{Frames, Program};
+use downstack_kv::Overwrite;
+use downstack_policy::{Function, Traversal};
+use downstack_pushdown::btree::lanes::{Lane, Walk};
+use downstack_pushdown::btree::range::Task;
+use downstack_pushdown::btree::{self, batch, range};
+use downstack_pushdown::sst::{self, Probe, Seal};
+use downstack_pushdown::{hash_table, search_tree};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::TestRunner;
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::store::{key, table, value};
+
+const WIDTH: usize = 8;
+const READS_MAX: u32 = 3000;
+
+/// A file, and requests on it: first reads and a query.
+type Case = (Vec<u8>, Vec<(Vec<Read>, Vec<u8>)>);
+
+/// A chain that is continued until it ends.
+#[derive(Default)]
+struct Run {
+    chain: Chain,
+    budget: Budget,
+    reads: u32,
+    output: Vec<u8>,
+    end: Option<String>,
+}
+
+impl Run {
+    fn start((first, query): &(Vec<Read>, Vec<u8>), reads: u32) -> Self {
+        let mut run = Self { budget: Budget { reads, ..Budget::MAX }, ..Self::default() };
+        run.chain.start(Reads::new(first).unwrap(), query, run.budget).unwrap();
+        run
+    }
+
+    /// Whether it has another step.
+    fn goes_on(&mut self, file: &FileMap) -> bool {
+        if self.end.is_none() {
+            self.reads += self.chain.reads().len() as u32;
+            self.end = self.chain.locate(&[file; 8]).err().map(|fault| fault.to_string());
+        }
+        self.end = self.end.take().or((self.reads > READS_MAX).then(|| "too long".into()));
+        self.end.is_none()
+    }
+
+    fn take(&mut self, reply: Option<Reply<'_>>) {
+        match reply {
+            Some(Reply::Yield { reads, scratch, output }) => {
+                self.output.extend(output);
+                self.chain.start(reads, scratch, self.budget).unwrap();
+            }
+            reply => self.end = reply.map(|reply| format!("{reply:?}")),
+        }
+    }
+}
+
+fn fill(image: &[u8]) -> impl Fn(&[Piece], &mut [u8]) {
+    |pieces, input| {
+        for it in pieces {
+            input[it.input_offset..][..it.len]
+                .copy_from_slice(&image[it.disk_offset as usize..][..it.len]);
+        }
+    }
+}
+
+fn in_turn(runner: &mut Runner, engine: &dyn Engine, image: &[u8], runs: &mut [Run]) {
+    for run in runs {
+        while run.goes_on(&FileMap::whole(image.len() as u64)) {
+            let reply = run.chain.step(runner, engine, Duration::ZERO, fill(image));
+            run.take(reply);
+        }
+    }
+}
+
+fn together(batch: &mut Batch<Frames>, image: &[u8], runs: &mut [Run]) {
+    let file = FileMap::whole(image.len() as u64);
+    loop {
+        let going = runs.iter_mut().filter_map(|run| run.goes_on(&file).then_some(run));
+        let going: Vec<_> = going.take(WIDTH).collect();
+        if going.is_empty() {
+            return;
+        }
+        going
+            .iter()
+            .enumerate()
+            .for_each(|(index, run)| batch.load(index, &run.chain, fill(image)));
+        batch.run();
+        for (index, run) in going.into_iter().enumerate() {
+            let reply = batch.finish(index, &mut run.chain, Duration::ZERO);
+            run.take(reply);
+        }
+    }
+}
+
+/// Returns how the requests on whole data ended.
+fn agree<F: Function>(object: &[u8], cases: impl Strategy<Value = Case>) -> Vec<String> {
+    let LoadedFunction { program, frames, .. } =
+        LoadedFunction::load(object, 2 * WIDTH as u32).unwrap();
+    let program = Program::new(program, &frames, 2 * WIDTH as u32).unwrap();
+    let [_, frames] = [(); 2].map(|()| program.take(WIDTH as u32).unwrap());
+    assert!(program.take(1).is_none());
+    let sandbox = downstack_testkit::compile(object);
+    let state = std::cell::RefCell::new((Runner::new().unwrap(), Batch::new(frames), Vec::new()));
+    let damage = prop::option::weighted(0.3, vec((any::<Index>(), any::<u8>()), 1..20));
+    let budgets = [0..20u32, 0..20, 0..20];
+    let result = TestRunner::new(ProptestConfig::with_cases(40)).run(
+        &(cases, budgets, damage),
+        |((mut image, requests), budgets, damage)| {
+            damage.iter().flatten().for_each(|(at, byte)| *at.get_mut(&mut image) = *byte);
+            let (runner, batch, ends) = &mut *state.borrow_mut();
+            let mut runs = budgets
+                .map(|reads| Vec::from_iter(requests.iter().map(|it| Run::start(it, reads))));
+            in_turn(runner, &sandbox, &image, &mut runs[0]);
+            in_turn(runner, &Native::of::<F>(), &image, &mut runs[1]);
+            together(batch, &image, &mut runs[2]);
+            let outcomes = runs.map(|runs| {
+                Vec::from_iter(runs.into_iter().map(|it| (it.end, it.reads, it.output)))
+            });
+            prop_assert!(outcomes[0] == outcomes[1] && outcomes[0] == outcomes[2]);
+            ends.extend(
+                outcomes[0].iter().flat_map(|it| it.0.clone()).filter(|_| damage.is_none()),
+            );
+            Ok(())
+        },
+    );
+    result.unwrap();
+    state.into_inner().2
+}
+
+#[track_caller]
+fn includes(ends: &[String], expected: &[&str]) {
+    expected.iter().for_each(|it| assert!(ends.iter().any(|end| end.starts_with(it)), "no {it}"));
+}
+
+/// A store, as docs/kv.md describes its superblock, and some keys.
+#[derive(Debug)]
+struct Tree {
+    image: Vec<u8>,
+    keys: Vec<Vec<u8>>,
+}
+
+impl Tree {
+    fn any() -> impl Strategy<Value = Self> {
+        let values = prop_oneof![value(), any::<i32>().prop_map(|it| it.to_string().into())];
+        (vec((key(), values), 1..150), vec(key(), 6)).prop_map(|(mut rows, mut keys)| {
+            rows.retain(|(key, _)| key.len() <= 456);
+            keys.extend(rows.iter().take(6).map(|(key, _)| key.clone()));
+            let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+            table(&rows.into_iter().collect(), 512)
+                .unwrap()
+                .save(file.path(), Overwrite::StoreOnly, |_| ())
+                .unwrap();
+            Self { image: std::fs::read(file.path()).unwrap(), keys }
+        })
+    }
+
+    fn word(&self, at: usize) -> u64 {
+        u64::from_le_bytes(*self.image[at..].first_chunk().unwrap())
+    }
+
+    /// The generation, the root's level and the root.
+    fn root(&self) -> (u64, u16, u64) {
+        (self.word(32), self.word(44) as u16 - 1, self.word(64))
+    }
+
+    fn query<H: IntoBytes + zerocopy::Immutable>(
+        &self,
+        keys: &[Vec<u8>],
+        head: impl Fn(Walk) -> H,
+    ) -> (Vec<Read>, Vec<u8>) {
+        let (generation, level, root) = self.root();
+        let lane = |key: &Vec<u8>| {
+            [Lane { node: root.into(), key_len: (key.len() as u16).into() }.as_bytes(), key]
+                .concat()
+        };
+        let (lanes, start): (Vec<u8>, _) =
+            (keys.iter().flat_map(lane).collect(), size_of::<H>() as u16);
+        let walk = Walk::new(generation, 512, level, start..start + lanes.len() as u16, 8);
+        (Vec::new(), [head(walk).as_bytes(), &lanes].concat())
+    }
+}
+
+#[test]
+#[ignore = "needs root, to load eBPF: cargo xtask test"]
+fn the_functions_of_the_store_agree() {
+    let lookups = Tree::any().prop_map(|tree| {
+        let (generation, level, offset) = tree.root();
+        let query =
+            |key: &Vec<u8>| Some(btree::Query::new_zeroed().fill(generation, level, key)?.to_vec());
+        let requests = tree
+            .keys
+            .iter()
+            .filter_map(query)
+            .map(|it| (vec![Read { offset, len: 512, file: 0 }], it));
+        (tree.image.clone(), requests.collect())
+    });
+    includes(
+        &agree::<btree::Lookup>(downstack_objects::BTREE, lookups),
+        &["Done { code: 0", "Done { code: 1"],
+    );
+
+    let batches = Tree::any().prop_map(|tree| {
+        let head = |walk| batch::Query { walk, root_level: tree.root().1.into() };
+        (tree.image.clone(), (0..6).map(|from| tree.query(&tree.keys[from..], head)).collect())
+    });
+    assert!(
+        agree::<batch::Batch>(downstack_objects::BTREE_BATCH, batches)
+            .iter()
+            .all(|it| it.starts_with("Done"))
+    );
+
+    let ranges = Tree::any().prop_map(|mut tree| {
+        tree.keys.sort();
+        let last_leaf = tree.word(72) + (tree.word(80) - 1) * 512;
+        let tasks = [Task::Scan, Task::Count, Task::Sum, Task::SumNumbers].into_iter().cycle();
+        let request = |(ends, task)| {
+            tree.query(ends, |walk| range::Query::new(walk, task, last_leaf, 100, 2048))
+        };
+        let ends = tree.keys.windows(2).chain(tree.keys.chunks(1));
+        (tree.image.clone(), ends.zip(tasks).map(request).collect())
+    });
+    includes(
+        &agree::<range::Range>(downstack_objects::BTREE_RANGE, ranges),
+        &["Done { code: 0", "Done { code: 1"],
+    );
+}
+
+/// Words that are all small offsets, so that there are cycles, and keys that match.
+fn tangles<T: Traversal<Query: Sized>>(query: fn(u64) -> T::Query) -> impl Strategy<Value = Case> {
+    vec(0..12u64, 16).prop_map(move |words| {
+        let start = |key: u64| {
+            let (state, first) = T::start(&query(8 * key));
+            (vec![first], state.as_bytes().to_vec())
+        };
+        (
+            words.iter().flat_map(|word| (8 * word).to_le_bytes()).collect(),
+            (0..12).map(start).collect(),
+        )
+    })
+}
+
+#[test]
+#[ignore = "needs root, to load eBPF: cargo xtask test"]
+fn the_examples_agree_and_their_cycles_end() {
+    let tables = tangles::<hash_table::Get>(|key| hash_table::Query {
+        table: 0,
+        buckets: 4.try_into().unwrap(),
+        key,
+    });
+    includes(
+        &agree::<hash_table::Get>(downstack_objects::HASH_TABLE, tables),
+        &["Done { code: 1", "too long"],
+    );
+    let trees = tangles::<search_tree::LowerBound>(|key| search_tree::Query { root: 8, key });
+    includes(
+        &agree::<search_tree::LowerBound>(downstack_objects::SEARCH_TREE, trees),
+        &["Done { code: 1", "too long"],
+    );
+}
+
+#[test]
+#[ignore = "needs root, to load eBPF: cargo xtask test"]
+fn the_rocksdb_function_agrees() {
+    let tables =
+        vec((crate::sst::rows(), 1..20usize, any::<bool>(), 0..2u8), 1..4).prop_map(|tables| {
+            let (mut image, mut probes, mut keys) = (Vec::new(), Vec::new(), vec![vec![9]]);
+            for (rows, interval, is_compressed, kind) in tables {
+                let (block, seal) =
+                    (crate::sst::encode(&rows, interval), Seal { context: 77.into(), kind });
+                let mut block = if is_compressed {
+                    snap::raw::Encoder::new().compress_vec(&block).unwrap()
+                } else {
+                    block
+                };
+                let (offset, size) = (image.len() as u64, block.len() as u32);
+                block.push(is_compressed.into());
+                let stored =
+                    seal.stored(downstack_nvme::pdu::crc32c(&block), is_compressed.into(), offset);
+                image.extend(block.into_iter().chain(stored.to_le_bytes()));
+                probes.push(Probe {
+                    offset: offset.into(),
+                    size: size.into(),
+                    seal,
+                    height: 0,
+                    layout: 0,
+                    companions: 0,
+                });
+                keys.extend(rows.into_keys().step_by(9));
+            }
+            probes[0].companions = (probes.len() > 1).into();
+            let request = |key: &Vec<u8>| {
+                let (head, [key, probes]) = sst::query(key, &probes).unwrap();
+                (Vec::new(), [head.as_ref(), key, probes].concat())
+            };
+            (image, keys.iter().map(request).collect())
+        });
+    includes(
+        &agree::<sst::Get>(downstack_objects::SST, tables),
+        &["Done { code: 0", "Done { code: 1", "Done { code: 2", "Failed"],
+    );
+}
