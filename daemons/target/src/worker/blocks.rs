@@ -9,7 +9,8 @@ use downstack_nvme::command::{ALL_NAMESPACES, nvm};
 use downstack_nvme::{Command, Status};
 
 use super::Context;
-use super::connection::{Connection, Task, Wait};
+use super::connection::Connection;
+use super::task::{Task, Wait};
 use crate::controller::View;
 use crate::driver::{DiskOp, Driver, Token};
 use crate::storage::{Backing, Disk, Namespace};

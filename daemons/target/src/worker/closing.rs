@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use super::Context;
-use super::connection::{Connection, Task};
+use super::connection::Connection;
+use super::task::Task;
 use crate::driver::{DiskOp, Driver};
 use crate::limits::{LINGER_TIME_MAX, STALL_TIME_MAX};
 

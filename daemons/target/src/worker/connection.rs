@@ -13,57 +13,15 @@ use downstack_nvme::{Command, Nqn, Status};
 
 use super::Context;
 use super::closing::Phase;
-use super::order::{Barrier, WriteNumber};
+use super::order::Barrier;
 use super::pushdown::ChainSlot;
+use super::task::{LocalView, Task, Wait};
 use crate::authentication::Authenticator;
 use crate::buffer::{Batch, Buffer};
-use crate::controller::{Membership, View};
+use crate::controller::Membership;
 use crate::driver::{DiskOp, Driver, Event, Token};
 use crate::limits::{TURN_FUEL, UNSENT_BYTES_MAX};
-use crate::storage::{Disk, DiskKey, Namespace};
-
-/// The `Rc` spares each command an atomic operation on a count that other workers share.
-pub(super) type LocalView = Rc<Arc<View>>;
-
-/// A command that is for a namespace which exists.
-pub(super) struct Task {
-    pub(super) pending: Pending,
-    pub(super) command: Command,
-    /// The view that the command began under.
-    pub(super) view: LocalView,
-    /// An index into the view's namespaces.
-    pub(super) namespace: usize,
-    /// The length of its data.
-    pub(super) len: usize,
-    /// Its data, while that arrives.
-    pub(super) buffer: Option<Buffer>,
-    /// A write that waits for its turn.
-    pub(super) write: Option<DiskOp>,
-    /// Set while a write is under way.
-    pub(super) number: Option<WriteNumber>,
-}
-
-impl Task {
-    #[inline]
-    pub(super) fn namespace(&self) -> &Namespace {
-        &self.view.namespaces[self.namespace]
-    }
-}
-
-/// What a task can wait for. Each has a line of its own, so none of them holds up another.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Wait {
-    /// Room for data from the host.
-    Inbound,
-    /// Room for data from the disk.
-    Outbound,
-    /// A chain's turn to run.
-    Step,
-    /// Older writes to end.
-    Order,
-    /// Another sync of its disk to end.
-    Sync,
-}
+use crate::storage::{Disk, DiskKey};
 
 /// When a connection next needs a visit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,8 +7,9 @@ use std::rc::Rc;
 use downstack_policy::abi::BATCH_FRAMES;
 
 use super::Context;
-use super::connection::{Connection, Task, Wait};
+use super::connection::Connection;
 use super::pushdown::{answer, cost, fill};
+use super::task::{Task, Wait};
 use crate::driver::Driver;
 use crate::functions::Function;
 

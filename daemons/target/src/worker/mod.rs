@@ -10,6 +10,7 @@ mod connection;
 mod kernel;
 mod order;
 mod pushdown;
+mod task;
 mod threads;
 
 use std::io;

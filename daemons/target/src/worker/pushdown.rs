@@ -12,7 +12,8 @@ use zerocopy::IntoBytes;
 
 use super::Context;
 use super::blocks::count_read;
-use super::connection::{Connection, LocalView, Task, Wait};
+use super::connection::Connection;
+use super::task::{LocalView, Task, Wait};
 use crate::buffer::Buffer;
 use crate::controller::View;
 use crate::driver::{DiskOp, Driver};
