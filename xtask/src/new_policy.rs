@@ -10,9 +10,11 @@ use crate::shell::{Run, cargo, root};
 
 const TEMPLATE: &str = include_str!("../templates/policy.rs");
 const NAME_BYTES_MAX: usize = 32;
-/// Names that the command line, the crate or the template has a use for, and Rust's keywords.
-const TAKEN: &str = "admission all belady build cache deps downstack-policy each examples folio from-zeros incremental kernel lib linux \
-    list main option parameter policy about value values visitor core zerocopy send sized \
+/// Names that the command line, the crate or the template has a use for.
+const TAKEN: &str = "admission all belady cache each folio from-zeros kernel lib linux \
+    list main option parameter policy about value values visitor send sized";
+/// Cargo's own folders, the crates that every object uses, and Rust's keywords.
+const RESERVED: &str = "build deps examples incremental core downstack-policy zerocopy \
     abstract as async await become box break const continue crate do dyn else enum extern false final fn for gen if \
     impl in let loop macro match mod move mut override priv pub ref return self static struct super trait true try \
     type typeof unsafe unsized use virtual where while yield";
@@ -59,7 +61,7 @@ pub(crate) fn check_name(name: &str, others: impl IntoIterator<Item = String>) -
         "a name starts with a letter, and is up to {NAME_BYTES_MAX} lower-case letters, digits and single hyphens"
     );
     // The simulator takes `s3-fifo` for `s3fifo`.
-    let mut taken = TAKEN.split_whitespace().map(String::from).chain(others);
+    let mut taken = RESERVED.split_whitespace().map(String::from).chain(others);
     ensure!(
         !taken.any(|it| it.replace('-', "") == name.replace('-', "")),
         "the name {name} is taken"
@@ -72,7 +74,7 @@ fn changes(root: &Path, name: &str) -> Result<Vec<(PathBuf, String)>> {
     let entries = root.join("policies/entries/src/bin");
     let objects = fs::read_dir(&entries)?
         .filter_map(|it| Some(it.ok()?.path().file_stem()?.to_str()?.to_owned()));
-    check_name(name, objects)?;
+    check_name(name, objects.chain(TAKEN.split_whitespace().map(String::from)))?;
 
     let module = name.replace('-', "_");
     let kind: String = name.split('-').map(|word| word[..1].to_uppercase() + &word[1..]).collect();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use downstack_policy::abi::{BATCH_FRAMES, RawFrame};
-use zerocopy::IntoBytes;
+use zerocopy::FromZeros;
 
 use crate::native::Decoders;
 use crate::step::Step;
@@ -33,7 +33,7 @@ pub struct Batch<E> {
 #[derive(Clone, Copy, Default)]
 struct Lane {
     step: Step,
-    /// Whose bytes its scratch area may have.
+    /// Whose bytes its frame may have.
     owner: u64,
     /// The lengths of the input and the decoded bytes, which only the sandbox can keep from change.
     lens: (u32, u32),
@@ -52,7 +52,8 @@ impl<E: BatchEngine> Batch<E> {
         self.engine.frames().len().min(BATCH_FRAMES)
     }
 
-    /// Says whose steps follow. A frame's whole scratch area is wiped when it passes to another.
+    /// Says whose steps follow. A frame is wiped whole when it passes to another, since the function
+    /// can write anywhere in it.
     pub fn set_owner(&mut self, owner: u64) {
         self.owner = owner;
     }
@@ -62,7 +63,7 @@ impl<E: BatchEngine> Batch<E> {
     pub fn load(&mut self, index: usize, chain: &Chain, fill: impl FnOnce(&[Piece], &mut [u8])) {
         let (lane, frame) = (&mut self.lanes[index], &mut self.engine.frames()[index]);
         if std::mem::replace(&mut lane.owner, self.owner) != self.owner {
-            lane.step.scratch_used = frame.scratch.as_bytes().len();
+            frame.zero();
         }
         chain.load(&mut lane.step, frame, fill);
         (lane.fault, self.loaded) = (None, self.loaded | 1 << index);

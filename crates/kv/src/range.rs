@@ -7,7 +7,7 @@ use downstack_client::{Answer, Continuation, Function, Request};
 use downstack_pushdown::btree::range::{self, LEAF_WORK, Query, ROW_WORK, Range, STEP_WORK, Task};
 use downstack_pushdown::btree::totals::Totals;
 use futures_util::future::try_join_all;
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, FromZeros};
 
 use crate::rows::{MALFORMED, Value, take_row};
 use crate::store::Current;
@@ -73,7 +73,7 @@ impl Store {
 
     /// The exact sum, least and greatest of the values of `keys`. Only those cross the network.
     ///
-    /// A number is text: a sign if any, and digits with at most 18 after a point. Its integer part
+    /// A number is text of up to 48 bytes: a sign if any, and digits with at most 18 after a point. Its integer part
     /// must fit 64 bits with a sign.
     pub async fn sum(&self, keys: &Keys, not_numbers: NotNumbers) -> Result<Sum, Error> {
         self.total(keys, if not_numbers == NotNumbers::Skip { Task::SumNumbers } else { Task::Sum })
@@ -86,10 +86,22 @@ impl Store {
         }
         match self.begin(keys, task, u64::MAX).await?.1 {
             Answer { code: range::NOT_A_NUMBER, output, .. } => Err(Error::NotANumber(output)),
+            Answer { code: range::VALUE_APART, .. } => self.sum_here(keys, task).await,
             Answer { output, .. } => {
                 Totals::read_from_bytes(&output).map(Sum::of).map_err(|_| MALFORMED)
             }
         }
+    }
+
+    /// For a range in which a key leaves its leaf no room for even a short value.
+    async fn sum_here(&self, keys: &Keys, task: Task) -> Result<Sum, Error> {
+        let (mut scan, mut totals) = (self.scan(keys.clone()), Totals::new_zeroed());
+        while let Some((key, value)) = scan.next().await? {
+            if !totals.take_text(&value) && task == Task::Sum {
+                return Err(Error::NotANumber(key));
+            }
+        }
+        Ok(Sum::of(totals))
     }
 
     /// The first part of the answer, and the store that it is of.

@@ -88,7 +88,9 @@ pub enum End {
 
 impl<T: Traversal> Function for T {
     #[inline(always)]
-    fn call(frame: Frame<'_>) -> Action {
+    fn call(mut frame: Frame<'_>) -> Action {
+        // A query may leave out the zeros that the state ends with.
+        frame.next.keep(size_of::<T>() as u32);
         let block = Block { bytes: frame.input, read: frame.last_read(0) };
         let state = frame.scratch.view_mut::<T>();
         match state.next(block) {

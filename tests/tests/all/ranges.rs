@@ -165,6 +165,22 @@ fn sums_are_exact() {
 }
 
 #[test]
+fn a_number_that_a_long_key_puts_out_of_its_leaf_is_summed() {
+    let served = Served::memory("1MiB");
+    let disk = served.connect();
+    let rows = [("a", "1"), (&"m".repeat(456), "1234567890.123456789012"), ("x", "?"), ("z", "2")];
+    load(&disk, &rows.iter().map(|&(key, value)| (key.into(), value.into())).collect(), 512)
+        .unwrap();
+    for store in both_ways(&disk) {
+        let found = store.sum(&Keys::all(), NotNumbers::Skip).unwrap();
+        assert_eq!((found.count, found.skipped), (3, 1));
+        assert_eq!(found.sum.to_string(), "1234567893.123456789012");
+        let refused = store.sum(&Keys::all(), NotNumbers::Refuse);
+        assert!(matches!(refused, Err(Error::NotANumber(key)) if key == b"x"));
+    }
+}
+
+#[test]
 fn only_answers_cross_the_network_and_only_when_they_are_asked_for() {
     let served = Served::one(EVERY_DISK[1], "64MiB");
     let disk = served.connect();

@@ -47,15 +47,15 @@ struct ds_frame {
     /* The query, and then the function's own state. See ds_keep(). */
     ds_u8 scratch[DS_SCRATCH_BYTES + 8];
     /* What has just been done. A request begins as if after a read, of no bytes if it made none. */
-    struct {
+    const struct {
         ds_u32 cause, read_count, input_len, decoded_len;
         ds_u64 checksum;
         struct ds_read reads[DS_READS_MAX];
     } info;
     /* The bytes of the last reads, back to back, then zeros. */
-    ds_u8 input[DS_INPUT_BYTES + 8];
+    const ds_u8 input[DS_INPUT_BYTES + 8];
     /* The output of the last decode since those reads, then zeros. */
-    ds_u8 decoded[DS_DECODED_BYTES + 8];
+    const ds_u8 decoded[DS_DECODED_BYTES + 8];
 };
 
 _Static_assert(__builtin_offsetof(struct ds_frame, scratch) == 168, "the frame's layout");
@@ -65,9 +65,12 @@ _Static_assert(sizeof(struct ds_frame) == 590168, "the frame's layout");
 /* The little-endian number of `type` at any offset of one of the frame's three arrays. The offset
  * wraps at the array's size, so a wrong one gives wrong bytes and never a fault. It can be assigned
  * to, in the scratch area. */
-#define DS_AT(type, array, offset)                                \
-    (((struct __attribute__((packed, may_alias)) { type value; } *) \
-          &(array)[(ds_u32)(offset) & (sizeof(array) - 9)])->value)
+#define DS_AT(type, array, offset)                                       \
+    (_Generic(&(array)[0], ds_u8 *: DS_CELL_(type, array, offset),       \
+              const ds_u8 *: DS_CELL_(const type, array, offset))->value)
+#define DS_CELL_(type, array, offset)                               \
+    ((struct __attribute__((packed, may_alias)) { type value; } *) \
+         &(array)[(ds_u32)(offset) & (sizeof(array) - 9)])
 
 /* From now on the first `len` bytes of the scratch area survive a read. At first the query does. */
 DS_INLINE void ds_keep(struct ds_frame *frame, ds_u32 len) { frame->action.scratch_len = len; }

@@ -236,11 +236,10 @@ impl fmt::Display for Profile {
             "  of which   {network_us:.1} us network, {function_us:.1} us function, {rest:.1} us disk and the rest"
         )?;
         let verdict = if self.pays { "pays" } else { "does not pay in time" };
-        let bytes = self.plain.bytes_on_the_wire / self.pushed_down.bytes_on_the_wire;
-        write!(
-            f,
-            "pushing down {verdict}: {speedup:.2} times the speed, and {:.0}% of the bytes",
-            100.0 / bytes
-        )
+        write!(f, "pushing down {verdict}: {speedup:.2} times the speed")?;
+        match 100.0 * self.pushed_down.bytes_on_the_wire / self.plain.bytes_on_the_wire {
+            share if share.is_finite() => write!(f, ", and {share:.0}% of the bytes"),
+            _ => write!(f, ", for requests that read nothing"),
+        }
     }
 }

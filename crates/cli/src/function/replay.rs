@@ -104,6 +104,13 @@ pub(super) fn replay(
         prepared.push(request);
     }
 
+    let again = || {
+        let mut steps = Vec::new();
+        let each = |it| step_through(disk, (&mut runner, &program), it, &mut steps).map(drop);
+        prepared.iter().try_for_each(each).map(|()| steps)
+    };
+    retime(&mut replayed.steps, TIMINGS_MIN.div_ceil(prepared.len().max(1)), again)?;
+
     let nothing = Function::from_object(downstack_objects::SEARCH_TREE);
     let (started, mut warm_up) = (Instant::now(), Replayed::default());
     for (count, request) in prepared.iter().chain(prepared.first()).cycle().enumerate() {
@@ -118,6 +125,26 @@ pub(super) fn replay(
         time(disk, &nothing, Request::new(&[]).place(Place::Target), &mut costs.empty)?;
     }
     Ok(replayed)
+}
+
+/// The first pass pays for page faults, so each step gets its median time in up to `passes_max` more.
+fn retime(
+    steps: &mut [Step],
+    passes_max: usize,
+    mut pass: impl FnMut() -> Result<Vec<Step>>,
+) -> Result<()> {
+    let (started, mut passes) = (Instant::now(), vec![pass()?]);
+    while passes.len() < passes_max && started.elapsed() < REPEAT_TIME_MAX {
+        passes.push(pass()?);
+    }
+    for (index, step) in steps.iter_mut().enumerate() {
+        let alike =
+            passes.iter().filter_map(|it| it.get(index).filter(|it| it.count == step.count));
+        let mut times: Vec<_> = alike.map(|it| it.time).collect();
+        times.sort();
+        step.time = times.get(times.len() / 2).copied().unwrap_or(step.time);
+    }
+    Ok(())
 }
 
 fn time(

@@ -17,7 +17,7 @@ use crate::output::{Output, note};
 
 #[derive(clap::Args)]
 pub(crate) struct Run {
-    /// An eBPF object; or, if there is no such file and it does not end in .o, an installed function
+    /// An eBPF object; or, if it has no slash and does not end in .o, an installed function
     #[arg(value_name = "FILE.o")]
     object: PathBuf,
     #[command(flatten)]
@@ -43,8 +43,7 @@ fn first_read(text: &str) -> Result<Read> {
 
 impl Run {
     pub(super) fn run(self, output: Output) -> Result<Verdict> {
-        let is_name =
-            |name: &&str| !name.ends_with(".o") && !name.contains('/') && !self.object.exists();
+        let is_name = |name: &&str| !name.ends_with(".o") && !name.contains('/');
         let function = match self.object.to_str().filter(is_name) {
             Some(name) => Function::named(name),
             None => Function::from_file(&self.object)?,

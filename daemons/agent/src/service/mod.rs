@@ -54,7 +54,10 @@ pub fn serve(path: &Path) -> Result<ExitCode> {
     let config = read(path)?;
     check_requirements()?;
     let terms = Terms::of(&config)?;
-    terms.verify()?;
+    // A new kernel may refuse what the last took, and that must not cost cgroups their policies.
+    if let Err(error) = terms.verify() {
+        tracing::error!("{error:#}");
+    }
     // Each cgroup takes about ten descriptors.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

@@ -13,12 +13,14 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligne
 use super::lanes::{self, COPY_BYTES, OUTPUT_END, ROW_BYTES, VALUE_BYTES_MAX, Walk};
 use super::node::{Entry, Node, Scratch};
 use super::totals::{Reading, TEXT_BYTES_MAX, Totals};
-use super::{BAD_NODE, KEY_BYTES_MAX};
+use super::{BAD_NODE, KEY_BYTES_MAX, ValueRef};
 
 /// The code of a range that has been gone through. The output is rows, or else [`Totals`].
 pub const ENDED: u32 = 0;
 /// The code of a sum that met a value that is not a number. The output is its key.
 pub const NOT_A_NUMBER: u32 = 1;
+/// The code of a sum that met a value that may be a number, but is not in its leaf.
+pub const VALUE_APART: u32 = 2;
 
 /// How much one step may do before it reads the rest again, in units of about 64 instructions.
 /// With the searches and checksums, that keeps it within its fuel.
@@ -74,6 +76,7 @@ mod stage {
     pub(super) const PAUSED: u8 = 2;
     pub(super) const DAMAGED: u8 = 3;
     pub(super) const NOT_A_NUMBER: u8 = 4;
+    pub(super) const VALUE_APART: u8 = 5;
 }
 
 impl Query {
@@ -204,6 +207,7 @@ fn visit_leaf(mut frame: Frame<'_>, leaf: Node<'_>) -> Action {
     match (query.stage, leaf.entry(query.index.get().into())) {
         (stage::GOING, _) => {}
         (stage::PAUSED, _) => return read_run(frame),
+        (stage::VALUE_APART, _) => return frame.next.done(VALUE_APART, Span::EMPTY),
         (stage::NOT_A_NUMBER, Some(Entry { key, value, .. })) => {
             return frame.next.done(NOT_A_NUMBER, Span::input(key, value - key));
         }
@@ -233,6 +237,10 @@ fn visit_row(scratch: &mut Scratch, leaf: Node<'_>) -> ControlFlow<()> {
     if query.work >= STEP_WORK || query.is_full() {
         return stop(scratch, stage::PAUSED);
     }
+    // A row that overwrote `work` could keep this going, and the kernel meters nothing.
+    if u32::from(query.walk.output_end.get()) < FIRST_LANE {
+        return stop(scratch, stage::DAMAGED);
+    }
     let entry = leaf.entry(index.into()).filter(|it| it.value - it.key <= KEY_BYTES_MAX as u32);
     let Some(entry) = entry else { return stop(scratch, stage::DAMAGED) };
     if task == Task::Scan as u8 {
@@ -241,6 +249,8 @@ fn visit_row(scratch: &mut Scratch, leaf: Node<'_>) -> ControlFlow<()> {
         let query = Query::of(scratch);
         query.charge(rest.len / COPY_BYTES);
         query.totals.rows = query.totals.rows.get().wrapping_add(1).into();
+    } else if is_short_and_apart(leaf, entry) {
+        return stop(scratch, stage::VALUE_APART);
     } else if !add_value(Query::of(scratch), leaf, entry) && task == Task::Sum as u8 {
         return stop(scratch, stage::NOT_A_NUMBER);
     }
@@ -248,6 +258,12 @@ fn visit_row(scratch: &mut Scratch, leaf: Node<'_>) -> ControlFlow<()> {
     query.index = index.wrapping_add(1).into();
     query.charge(ROW_WORK);
     ControlFlow::Continue(())
+}
+
+#[inline(always)]
+fn is_short_and_apart(leaf: Node<'_>, entry: Entry) -> bool {
+    let len = entry.value.wrapping_add(offset_of!(ValueRef, len) as u32);
+    entry.by_reference && leaf.input.u32_at(len) <= TEXT_BYTES_MAX
 }
 
 /// Says whether the value was a number.
@@ -265,10 +281,5 @@ fn add_value(
         true => ControlFlow::Continue(()),
         false => ControlFlow::Break(()),
     });
-    let number = query.reading.finish();
-    match number {
-        Some(number) => query.totals.add(number),
-        None => query.totals.skipped = query.totals.skipped.get().wrapping_add(1).into(),
-    }
-    number.is_some()
+    query.totals.take(query.reading.finish())
 }

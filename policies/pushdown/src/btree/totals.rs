@@ -1,7 +1,7 @@
 //! Exact sums of values that are decimal numbers.
 
 use zerocopy::little_endian::{I64, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// The most digits after the point.
 pub const PLACES: u32 = 18;
@@ -46,8 +46,25 @@ pub struct Totals {
 }
 
 impl Totals {
+    /// Takes one value, as the function does. Says whether it was a number.
+    pub fn take_text(&mut self, text: &[u8]) -> bool {
+        let mut reading = Reading::new_zeroed();
+        let is_read = text.len() <= TEXT_BYTES_MAX as usize
+            && (0..).zip(text).all(|(index, &byte)| reading.take(index, byte));
+        self.take(reading.finish().filter(|_| is_read))
+    }
+
     #[inline(always)]
-    pub(super) fn add(&mut self, number: Number) {
+    pub(super) fn take(&mut self, number: Option<Number>) -> bool {
+        match number {
+            Some(number) => self.add(number),
+            None => self.skipped = self.skipped.get().wrapping_add(1).into(),
+        }
+        number.is_some()
+    }
+
+    #[inline(always)]
+    fn add(&mut self, number: Number) {
         if self.rows == 0 || number.is_below(self.min) {
             self.min = number;
         }

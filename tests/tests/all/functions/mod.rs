@@ -10,14 +10,14 @@ use std::fs;
 
 use downstack_client::blocking::Namespace;
 use downstack_client::{Answer, Budget, Error, Function, Harness, Place, Read, Request, Start};
-use downstack_policy::{Action, Frame, Span, Traversal};
+use downstack_policy::{Action, Block, End, Frame, Span, Traversal};
 use downstack_pushdown::{hash_table, search_tree};
 use downstack_testkit::{Script, puppet};
 use downstack_tests::{NQN, Served, binary, downstack, noise, scratch_dir};
 use futures_util::{StreamExt, TryStreamExt};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 fn put(disk: &Namespace, mut image: Vec<u8>) {
     image.resize(image.len().next_multiple_of(512), 0);
@@ -100,6 +100,32 @@ fn a_search_tree_gives_the_lower_bound_for_any_budget_and_a_cycle_ends_in_an_err
     put(&disk, [[0; 4], [5, 0, 64, 0], [1, 0, 0, 32u64]].as_bytes().into());
     let outcome = everywhere::<LowerBound>(&disk, &function, &Query { root: 32, key: 3 }, 7);
     assert_eq!(outcome.unwrap_err(), "the chain did not end within 500 reads");
+}
+
+#[test]
+fn a_traversal_keeps_its_whole_state_however_short_the_query() {
+    #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+    #[repr(C)]
+    struct Length(u8);
+    impl Traversal for Length {
+        type Query = ();
+        fn start((): &()) -> (Self, Read) {
+            (Self(0), Read { file: 0, offset: 0, len: 8 })
+        }
+        fn next(&mut self, cell: Block<'_>) -> Option<Read> {
+            self.0 += 1;
+            cell.follow(cell.bytes.u64_at(0), 8)
+        }
+        fn end(&mut self, _: Block<'_>) -> End {
+            End::Done { code: self.0.into(), output: Span::EMPTY }
+        }
+    }
+    let served = Served::memory("1MiB");
+    let disk = served.connect();
+    put(&disk, [8u64, 16, 0].as_bytes().into());
+    let first = [Length::start(&()).1];
+    let request = Request::new(&[]).first_reads(&first).place(Place::Client);
+    assert_eq!(disk.run(&Function::with_native::<Length>(&[][..]), request).unwrap().code, 3);
 }
 
 #[test]

@@ -92,7 +92,7 @@ fn refusals_and_faults_name_their_source_line() {
         assert!(ran.out.contains(why) && ran.out.contains(&format!("f.c:4: {body}")), "{ran:?}");
     }
     for (body, why) in [
-        ("frame->input[0] = 1;", "wrote outside"),
+        ("*(ds_u8 *)frame->input = 1;", "wrote outside"),
         ("while (!*(volatile ds_u8 *)frame->input) {}", "fuel"),
     ] {
         let object = object_of(folder.path(), "", body);

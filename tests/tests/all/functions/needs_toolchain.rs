@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use downstack_tests::{Ran, binary, downstack};
+use downstack_tests::{Ran, Served, binary, downstack};
 
 use crate::c_api::in_workspace;
 
@@ -19,13 +19,19 @@ fn xtask(words: &str, folder: &Path) -> Ran {
 fn a_new_function_builds_and_passes_its_tests_and_a_policy_builds_beside_it() {
     let parent = tempfile::tempdir().unwrap();
     let folder = parent.path().join("my \"list\"");
-    xtask("new-function my-list --folder", &folder).success();
+    xtask("new-function list --folder", &folder).success();
     let mut test = Command::new(env!("CARGO"));
     // The Rust example's build folder has most of what this needs.
     test.env("CARGO_TARGET_DIR", binary("").with_file_name("example"))
         .env("CARGO_PROFILE_DEV_DEBUG", "false");
     assert!(Ran::of(test.current_dir(&folder).arg("test"), b"").success().contains("2 passed"));
-    xtask("new-function my-list --folder", &folder).fails_with("is not empty");
+    // A name is not taken for a folder of that name.
+    fs::create_dir(parent.path().join("list")).unwrap();
+    let served = Served::memory("1MiB");
+    let mut run = Command::new(binary("downstack"));
+    run.current_dir(&parent).args(["function", "run", "list", &served.url(), "key"]);
+    Ran::of(&mut run, b"").fails_with("installed");
+    xtask("new-function list --folder", &folder).fails_with("is not empty");
 
     let edit = |name: &str, old: &str, new: &str| {
         let text = fs::read_to_string(folder.join(name)).unwrap();
@@ -59,7 +65,7 @@ fn a_new_function_builds_and_passes_its_tests_and_a_policy_builds_beside_it() {
     );
     xtask("build-bpf --crate", &folder).success();
     let object = parent.path().join("wild.o");
-    fs::copy(folder.join("my-list.o"), &object).unwrap();
+    fs::copy(folder.join("list.o"), &object).unwrap();
     downstack(&format!("function run {0} {0} zzzzzzzz --plain", object.display()), b"")
         .fails_with("src/lib.rs:");
     edit(

@@ -14,6 +14,8 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 use zerocopy::IntoBytes;
 
+use crate::functions::needs_clang::object_of;
+
 const FUNCTIONS: &str = "function_socket = 'f.sock'\nfunction = [{ name = 'mine', path = 'mine.o' }, { name = 'btree' }]";
 const DEPTH: u64 = 15;
 
@@ -147,6 +149,23 @@ fn either_daemon_can_come_and_go_and_only_the_configured_user_gets_functions() {
     target.end(Signal::KILL);
     let (_target, disks) = site.target();
     moves(&disks, EngineKind::Kernel);
+}
+
+#[test]
+#[ignore = "needs root and clang: cargo xtask test"]
+fn a_function_that_the_verifier_refuses_fails_the_check_but_does_not_stop_the_agent() {
+    let site = Site::new();
+    let body = "ds_fail(frame, frame->input[frame->info.input_len]);";
+    fs::copy(object_of(site.0.path(), "", body), site.0.path().join("mine.o")).unwrap();
+    site.configure_agent("nobody");
+    let mut check = Command::new(binary("downstack-agent"));
+    Ran::of(check.current_dir(&site.0).args(["--check", "--config", "a.toml"]), b"")
+        .fails_with("function mine");
+    let (agent, (target, disks)) = (site.agent(), site.target());
+    assert!(agent.log().contains("function mine"));
+    eventually("it had the other", || target.programs().len() == 1);
+    let listed = disks[0].block_on(disks[0].as_async().functions()).unwrap();
+    assert_eq!(listed[0].engine, EngineKind::Sandbox);
 }
 
 #[test]

@@ -19,6 +19,7 @@ use proptest::sample::Index;
 use proptest::test_runner::TestRunner;
 use zerocopy::{FromZeros, IntoBytes};
 
+use crate::functions::needs_clang::object_of;
 use crate::store::{key, table, value};
 
 const WIDTH: usize = 8;
@@ -234,6 +235,43 @@ fn the_functions_of_the_store_agree() {
         &agree::<range::Range>(downstack_objects::BTREE_RANGE, ranges),
         &["Done { code: 0", "Done { code: 1"],
     );
+}
+
+#[test]
+#[ignore = "needs root, to load eBPF: cargo xtask test"]
+fn a_scan_whose_rows_would_overwrite_its_state_fails() {
+    let scans = Tree::any().prop_map(|tree| {
+        let last_leaf = tree.word(72) + (tree.word(80) - 1) * 512;
+        let (first, mut query) =
+            tree.query(&[vec![]], |walk| range::Query::new(walk, Task::Scan, last_leaf, 100, 2048));
+        // Where the output starts and ends.
+        let inside = [size_of::<range::Query>() as u16 - 1; 2];
+        query[size_of::<Walk>() - 4..][..4].copy_from_slice(inside.as_bytes());
+        (tree.image, vec![(first, query)])
+    });
+    let ends = agree::<range::Range>(downstack_objects::BTREE_RANGE, scans);
+    assert!(
+        ends.iter().all(|it| it.starts_with("Failed") || it.contains("output: []")),
+        "{ends:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs root and clang: cargo xtask test"]
+fn nothing_in_a_frame_passes_from_one_host_to_another() {
+    let folder = tempfile::tempdir().unwrap();
+    let body = "ds_u8 *far[] = {&frame->scratch[4096], (ds_u8 *)&frame->input[4096], (ds_u8 *)&frame->decoded[4096]};
+        ds_fail(frame, (*far[0])++ + (*far[1])++ + (*far[2])++);";
+    let object = std::fs::read(object_of(folder.path(), "", body)).unwrap();
+    let LoadedFunction { program, frames, .. } = LoadedFunction::load(&object, 1).unwrap();
+    let mut batch = Batch::new(Program::new(program, &frames, 1).unwrap().take(1).unwrap());
+    let found = [1, 1, 2].map(|owner| {
+        let mut runs = [Run::start(&(vec![], vec![]), 1)];
+        batch.set_owner(owner);
+        together(&mut batch, &[], &mut runs);
+        runs[0].end.take().unwrap()
+    });
+    assert!(found[0] == found[2] && found[0] != found[1], "{found:?}");
 }
 
 /// Words that are all small offsets, so that there are cycles, and keys that match.
