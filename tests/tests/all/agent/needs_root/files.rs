@@ -121,10 +121,13 @@ fn it_evicts_through_overlayfs_in_a_container_and_holds_nothing_open() {
             exec 7<disk/lower/gone; rm disk/lower/gone"
         ));
         lab.until(kind, State::Idle);
-        for (pass, file) in [(1, "merged/data"), (2, "/proc/self/fd/7")] {
-            workload.step(&format!("scan {file} 1"));
-            eventually("most of it was evicted", || {
-                lab.status(kind).totals.policy_evicted_pages > (pass * 24 - 10) * PAGES_PER_MIB
+        let evicted = || lab.status(kind).totals.policy_evicted_pages;
+        for file in ["merged/data", "/proc/self/fd/7"] {
+            // More than a whole file, so that what is left of the one before cannot account for it.
+            let enough = evicted() + 24 * PAGES_PER_MIB;
+            eventually("it was evicted", || {
+                workload.step(&format!("scan {file} 1"));
+                evicted() > enough
             });
         }
         assert_eq!(lab.status(kind).last_error, None);

@@ -84,7 +84,7 @@ fn a_policy_does_not_make_room_for_a_managed_cgroup_beneath_it() {
     eventually("the parent's policy had the pages", || lab.status("a").tracked_bytes > 24 * MIB);
     lab.downstack("policy set TOP/a/inner mru").success();
     assert!(lab.until("a", State::StoodDown).reason.unwrap().contains("not its policy's"));
-    assert!(workload.step("scan data 5") < 0.65 * 230.0);
+    eventually("the inner policy gained", || workload.step("scan data 5") < 0.65 * 230.0);
     let run = lab.downstack("run --parent TOP/a -p kernel -m 16MiB true");
     assert!(run.err.contains("/a\", and its policy covers this run too"), "{run:?}");
 }

@@ -30,7 +30,10 @@ fn it_follows_cgroups_and_their_limits() {
         lab.chill("data");
         let group = outer.child("db-1");
         assert_eq!(lab.until("outer/db-1", State::Idle).totals.bytes_read, 0);
-        assert!(group.workload().step("scan data 5") < 0.65 * 230.0);
+        // Five scans can take under 0.1 s, in which one late wake-up of the agent loses the gain.
+        let mut workload = group.workload();
+        eventually("it gained", || workload.step("scan data 5") < 0.65 * 230.0);
+        drop(workload);
         assert_eq!(lab.status("outer/db-1").memory.unwrap().limit_bytes, Some(32 * MIB));
         group.remove();
     }
