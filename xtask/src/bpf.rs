@@ -11,7 +11,7 @@ use crate::shell::{Run, cargo, conda_package, root, target_dir};
 
 pub(crate) const ENTRIES: &str = "policies/entries/Cargo.toml";
 pub(crate) const LINKER: &str = "xtask/linker/Cargo.toml";
-const OBJECTS: &str = "policies/objects/bpf";
+pub(crate) const OBJECTS: &str = "policies/objects/bpf";
 const RECORD: &str = "policies/objects/bpf/hashes.txt";
 const RUSTFLAGS: &str = "CARGO_ENCODED_RUSTFLAGS";
 const TARGET: &str = "bpfel-unknown-none";
@@ -179,7 +179,7 @@ fn without_dwarf(object: &[u8]) -> Result<Vec<u8>> {
     Ok(stripped)
 }
 
-fn object_names() -> Result<Vec<String>> {
+pub(crate) fn object_names() -> Result<Vec<String>> {
     let entries = entries_of(&root().join("policies/entries/src/bin"))?;
     Ok(entries.iter().filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned())).collect())
 }
@@ -207,7 +207,7 @@ fn hash_tree(path: &Path, hash: &mut Sha256) -> Result<()> {
     Ok(())
 }
 
-fn entries_of(folder: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn entries_of(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(folder).with_context(|| folder.display().to_string())?;
     let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     paths.sort();

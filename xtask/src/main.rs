@@ -1,4 +1,5 @@
-//! `cargo xtask`: the demo, the tests, the benchmarks, the fuzzers and the eBPF build.
+//! `cargo xtask`: the demo, the tests, the benchmarks, the fuzzers, the eBPF build, packages and
+//! deployment.
 
 mod bench;
 mod bench_agent;
@@ -7,9 +8,11 @@ mod bench_rocksdb;
 mod bench_sim;
 mod bpf;
 mod demo;
+mod deploy;
 mod fuzz;
 mod new_function;
 mod new_policy;
+mod package;
 mod rig;
 mod rocksdb;
 mod shell;
@@ -36,6 +39,12 @@ enum Task {
     BenchSim(bench_sim::Args),
     /// Measure the agent against the kernel, as docs/performance.md does
     BenchAgent(bench_agent::Args),
+    /// Compare what `tune` predicts with live runs, and `auto` with fixed policies
+    BenchTune(bench_agent::tuning::Args),
+    /// Build and test a policy or a function, and put it on trial on each host in turn
+    Deploy(deploy::Args),
+    /// Make Debian packages and a tarball
+    Package(package::Args),
     /// Start a pushdown function of your own, in a crate of its own
     NewFunction(new_function::Args),
     /// Start an eviction policy of your own
@@ -54,7 +63,14 @@ enum Task {
 }
 
 fn main() -> ExitCode {
-    let result = match Task::parse() {
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("xtask: {error:#}");
+        ExitCode::from(2)
+    })
+}
+
+fn run(task: Task) -> anyhow::Result<ExitCode> {
+    match task {
         Task::Demo(args) => args.run(),
         Task::Test(args) => args.run(),
         Task::Bench(args) => args.run(),
@@ -62,18 +78,15 @@ fn main() -> ExitCode {
         Task::BenchRocksdb(args) => args.run(),
         Task::BenchSim(args) => args.run(),
         Task::BenchAgent(args) => args.run(),
+        Task::BenchTune(args) => args.run(),
+        Task::Deploy(args) => return args.run(),
+        Task::Package(args) => args.run(),
         Task::NewFunction(args) => args.run(),
         Task::NewPolicy(args) => args.run(),
         Task::Fuzz(args) => args.run(),
         Task::BuildBpf { check: true, .. } => bpf::check(),
         Task::BuildBpf { folder: Some(folder), .. } => bpf::build_crate(&folder),
         Task::BuildBpf { .. } => bpf::build(),
-    };
-    result.map_or_else(
-        |error| {
-            eprintln!("xtask: {error:#}");
-            ExitCode::from(2)
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    }
+    .map(|()| ExitCode::SUCCESS)
 }

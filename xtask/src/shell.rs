@@ -25,13 +25,18 @@ pub(crate) fn cargo(words: &str) -> Command {
     command
 }
 
-/// Builds these programs with optimisation, and returns their folder. The packages are always the
-/// same, so that what they depend on has the same features and is built once.
+/// Builds these programs with optimisation, and returns their folder.
 pub(crate) fn build_release(programs: &[&str]) -> Result<PathBuf> {
-    let packages = "-p downstack -p downstack-agent -p downstack-benches -p downstack-target";
-    let mut build = cargo(&format!("build --release --locked {packages}"));
-    build.args(programs.iter().flat_map(|program| ["--bin", program])).run()?;
+    release_build().args(programs.iter().flat_map(|program| ["--bin", program])).run()?;
     Ok(target_dir().join("release"))
+}
+
+/// The packages are always the same, so that what they depend on has the same features and is
+/// built once.
+pub(crate) fn release_build() -> Command {
+    let packages =
+        "-p downstack -p downstack-agent -p downstack-benches -p downstack-c -p downstack-target";
+    cargo(&format!("build --release --locked {packages}"))
 }
 
 /// Whether `program` is on the PATH.

@@ -206,6 +206,12 @@ impl Admin {
     }
 }
 
+/// What Find Function gives in dword 1, so that a host can tell when a name has passed to another
+/// object. It is never 0.
+pub fn edition(&[a, b, c, d, ..]: &[u8; 32]) -> u32 {
+    u32::from_le_bytes([a, b, c, d]).max(1)
+}
+
 /// Reads the data of [`Admin::RegisterFile`].
 pub fn parse_extents(data: &[u8]) -> Option<Vec<Extent>> {
     data.chunks(size_of::<Extent>()).map(|bytes| Extent::read_from_bytes(bytes).ok()).collect()

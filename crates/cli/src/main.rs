@@ -8,6 +8,7 @@
 mod agent;
 mod bench;
 mod connect;
+mod doctor;
 mod flags;
 mod function;
 mod keys;
@@ -16,6 +17,7 @@ mod output;
 mod policy;
 mod rocksdb;
 mod sim;
+mod status;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -55,17 +57,22 @@ enum Command {
     Bench(bench::Command),
     /// Replay a trace through eviction policies, to see which suits it and how much memory it needs
     Sim(Box<sim::Args>),
+    Record(downstack_usage::Record),
+    /// Find the policy that suits a trace, and say what it gains over the kernel
+    Tune(Box<sim::tune::Args>),
     /// Describe or convert a trace
     #[command(subcommand)]
     Trace(Box<sim::trace::Command>),
     /// See the eviction policies, and give one to a cgroup
     #[command(subcommand)]
     Policy(policy::Command),
-    /// Run a command in a cgroup of its own, whose page cache a policy evicts
-    #[command(disable_help_flag = true)]
-    Run(agent::run::Args),
-    /// Show what the agent is doing, or how much of a cgroup's memory a policy could steer
-    Status(agent::status::Args),
+    Run(downstack_usage::Run),
+    /// Show what the daemons are doing, or how much of a cgroup's memory a policy could steer
+    Status(status::Args),
+    /// Show the daemons' rates, live
+    Top(status::top::Args),
+    /// Say what works on this machine, and how to mend what does not
+    Doctor(doctor::Args),
 }
 
 /// How a command that met no error ends.
@@ -76,7 +83,7 @@ enum Verdict {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = downstack_usage::parse::<Cli>();
     let output = Output { json: cli.json };
     let result = match cli.command {
         Command::Kv(command) => command.run(output),
@@ -86,8 +93,12 @@ fn main() -> ExitCode {
         Command::Sim(args) => args.run(output),
         Command::Trace(command) => command.run(output),
         Command::Policy(command) => command.run(output),
-        Command::Run(args) => args.run(output),
+        Command::Run(_) => agent::run::hand_over("run", output),
+        Command::Record(_) => agent::run::hand_over("record", output),
+        Command::Tune(args) => args.run(output),
         Command::Status(args) => args.run(output),
+        Command::Top(args) => args.run(output),
+        Command::Doctor(args) => args.run(output),
     };
     match result {
         Ok(Verdict::Yes) => ExitCode::SUCCESS,

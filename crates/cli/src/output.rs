@@ -13,6 +13,7 @@ use serde::Serialize;
 /// How often progress is logged when standard error is not a terminal.
 const LOG_INTERVAL: Duration = Duration::from_secs(2);
 const DRAW_INTERVAL: Duration = Duration::from_millis(100);
+const LINE_CHARS_MAX: usize = 80;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Output {
@@ -42,6 +43,19 @@ pub(crate) fn table(rows: &[Vec<String>], texts: usize) -> String {
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// `text` after `lead`, in lines that are indented as far. Nothing if there is no text.
+pub(crate) fn wrapped(lead: &str, text: &str) -> String {
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split_whitespace() {
+        match lines.last_mut() {
+            Some(line) if line.len() + word.len() < LINE_CHARS_MAX => *line += &format!(" {word}"),
+            Some(_) => lines.push(" ".repeat(lead.len()) + word),
+            None => lines.push(format!("{lead}{word}")),
+        }
+    }
+    lines.into_iter().map(|line| line + "\n").collect()
 }
 
 /// With commas between the thousands.
@@ -111,4 +125,11 @@ impl Drop for Progress {
             drop(logger.join());
         }
     }
+}
+
+/// Others name cgroups and hosts, so a name must not be able to drive a terminal.
+pub(crate) fn printable(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() })
+        .collect()
 }

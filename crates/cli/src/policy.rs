@@ -8,9 +8,7 @@ use serde_json::{Value, json};
 
 use crate::Verdict;
 use crate::agent::set::{Set, Unset};
-use crate::output::Output;
-
-const LINE_CHARS_MAX: usize = 80;
+use crate::output::{Output, wrapped};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -36,6 +34,7 @@ fn list(output: Output) -> Result<()> {
     let filter = &downstack_eviction::admission::ABOUT;
     let kinds = [
         ("policy", downstack_sim::policies()),
+        ("chooser", vec![&downstack_sim::AUTO]),
         ("filter", vec![filter]),
         ("reference", downstack_sim::references()),
     ];
@@ -78,17 +77,4 @@ fn as_json(kind: &str, about: &About) -> Value {
     };
     let parameters: Vec<_> = about.parameters().iter().map(parameter).collect();
     json!({"name": about.name(), "kind": kind, "rule": about.rule(), "helps": about.helps(), "hurts": about.hurts(), "parameters": parameters})
-}
-
-/// `text` after `lead`, in lines that are indented as far. Nothing if there is no text.
-fn wrapped(lead: &str, text: &str) -> String {
-    let mut lines: Vec<String> = Vec::new();
-    for word in text.split_whitespace() {
-        match lines.last_mut() {
-            Some(line) if line.len() + word.len() < LINE_CHARS_MAX => *line += &format!(" {word}"),
-            Some(_) => lines.push(" ".repeat(lead.len()) + word),
-            None => lines.push(format!("{lead}{word}")),
-        }
-    }
-    lines.into_iter().map(|line| line + "\n").collect()
 }

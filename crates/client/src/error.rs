@@ -60,6 +60,9 @@ pub enum Error {
     /// A function or a file was refused, for this reason.
     #[error("refused: {0}")]
     Refused(String),
+    /// The operator has replaced an installed function between two parts of a chain.
+    #[error("the installed function was replaced in the middle of the chain; start it again")]
+    FunctionChanged,
     /// The function broke a rule.
     #[error("{message}")]
     Fault {

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use downstack_chain::wire::{self, FileRef};
@@ -16,11 +17,14 @@ use futures_util::stream::{Stream, try_unfold};
 use crate::connection::succeeded;
 use crate::error::{fault, printable};
 use crate::files::Obstacle;
+use crate::registrations::is_withdrawn;
 use crate::session::Session;
 use crate::{Error, File, Function, Namespace, recording};
 
 const READS_MAX_DEFAULT: u64 = 1 << 16;
 const OUTPUT_BYTES_MAX_DEFAULT: usize = 64 << 20;
+/// How often one request follows an installed function to another object.
+const EDITIONS_MAX: u32 = 4;
 
 /// Where a function runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,6 +51,8 @@ pub struct Request<'a> {
     pub(crate) reads_max: u64,
     output_bytes_max: usize,
     pub(crate) in_parts: bool,
+    /// If it resumes a chain of an installed function, that function's edition. Otherwise 0.
+    edition: u32,
 }
 
 impl<'a> Request<'a> {
@@ -62,6 +68,7 @@ impl<'a> Request<'a> {
             reads_max: READS_MAX_DEFAULT,
             output_bytes_max: OUTPUT_BYTES_MAX_DEFAULT,
             in_parts: false,
+            edition: 0,
         }
     }
 
@@ -105,7 +112,7 @@ impl<'a> Request<'a> {
     /// Goes on from an earlier part. The function and the files must be the same, and the place
     /// need not be.
     pub fn resume(self, rest: &'a Continuation) -> Self {
-        Self { query: &rest.scratch, first_reads: &rest.reads, ..self }
+        Self { query: &rest.scratch, first_reads: &rest.reads, edition: rest.edition, ..self }
     }
 
     /// The same place and limits, with nothing borrowed.
@@ -120,6 +127,7 @@ impl<'a> Request<'a> {
 pub struct Continuation {
     reads: Reads,
     scratch: Vec<u8>,
+    edition: u32,
 }
 
 /// What a function has returned.
@@ -144,6 +152,9 @@ pub(crate) struct Progress<'a> {
     reads: Reads,
     /// `None` while it is still the query.
     scratch: Option<Vec<u8>>,
+    /// Of the installed function that its last command was sent to.
+    edition: AtomicU32,
+    restarts: u32,
     pub(crate) answer: Answer,
 }
 
@@ -157,7 +168,14 @@ impl<'a> Progress<'a> {
             )));
         }
         let reads = Reads::new(request.first_reads).map_err(fault)?;
-        Ok(Self { request, reads, scratch: None, answer: Answer::default() })
+        Ok(Self {
+            request,
+            reads,
+            scratch: None,
+            edition: request.edition.into(),
+            restarts: 0,
+            answer: Answer::default(),
+        })
     }
 
     /// Makes `chain` go on from here.
@@ -184,10 +202,20 @@ impl<'a> Progress<'a> {
         Ok(stepped == Some(true))
     }
 
-    /// Takes in the data of the target's reply. Says whether the chain has ended.
+    /// Takes in what [`push_down`] has returned. Says whether the chain has ended. If its function
+    /// has been replaced, it starts again, unless the caller has had a part of it.
     #[inline]
-    pub(crate) fn take_reply(&mut self, data: &[u8]) -> Result<bool, Error> {
-        let (reply, usage) = Reply::parse(data)
+    pub(crate) fn take_outcome(&mut self, data: Result<Vec<u8>, Error>) -> Result<bool, Error> {
+        let data = match data {
+            Err(Error::FunctionChanged)
+                if self.request.edition == 0 && self.restarts < EDITIONS_MAX =>
+            {
+                *self = Self { restarts: self.restarts + 1, ..Self::new(self.request, 0)? };
+                return Ok(false);
+            }
+            data => data?,
+        };
+        let (reply, usage) = Reply::parse(&data)
             .ok_or_else(|| Error::Protocol("a chain's reply is malformed".into()))?;
         self.take(reply, usage.reads)
     }
@@ -218,7 +246,9 @@ impl<'a> Progress<'a> {
             Reply::Yield { reads, scratch, output }
                 if self.request.in_parts && !output.is_empty() =>
             {
-                self.answer.rest = Some(Continuation { reads, scratch: scratch.into() }.into());
+                let edition = *self.edition.get_mut();
+                self.answer.rest =
+                    Some(Continuation { reads, scratch: scratch.into(), edition }.into());
                 (output, true)
             }
             Reply::Yield { reads, .. }
@@ -324,8 +354,8 @@ impl Namespace {
                 let files = if listed.is_empty() { &[wire::WHOLE_NAMESPACE][..] } else { &listed };
                 push_down(&session, function, files, so_far).await.map_err(withdrawn)
             });
-            let data = data.await?;
-            if progress.take_reply(&data)? {
+            let data = data.await;
+            if progress.take_outcome(data)? {
                 return Ok(());
             }
         }
@@ -383,19 +413,34 @@ pub(crate) async fn push_down(
     if !registrations.are_offered() {
         return Err(Error::PushdownUnsupported);
     }
-    let request = wire::Request {
-        function: registrations.function(admin, function).await?,
-        files,
-        reads: progress.reads,
-        scratch: progress.scratch(),
-        budget: progress.budget(),
-    };
-    let (command, parts) = request.encode(disk.nsid);
-    let completed = session
-        .queue()
-        .call(command, &parts.concat(), Returns::AtMost(wire::REPLY_BYTES_MAX as u32))
-        .await?;
-    succeeded("Push Down", completed).map(|completed| completed.data)
+    for _ in 0..EDITIONS_MAX {
+        let handle = registrations.function(admin, function).await?;
+        // One object's state means nothing to another.
+        let has_state = progress.scratch.is_some() || progress.request.edition != 0;
+        if has_state && progress.edition.load(Ordering::Relaxed) != handle.edition {
+            break;
+        }
+        progress.edition.store(handle.edition, Ordering::Relaxed);
+        let request = wire::Request {
+            function: handle.number,
+            files,
+            reads: progress.reads,
+            scratch: progress.scratch(),
+            budget: progress.budget(),
+        };
+        let (command, parts) = request.encode(disk.nsid);
+        let completed = session
+            .queue()
+            .call(command, &parts.concat(), Returns::AtMost(wire::REPLY_BYTES_MAX as u32))
+            .await?;
+        match succeeded("Push Down", completed) {
+            Err(error) if function.is_installed() && is_withdrawn(&error) => {
+                registrations.forget_function(handle)
+            }
+            completed => return completed.map(|completed| completed.data),
+        }
+    }
+    Err(Error::FunctionChanged)
 }
 
 /// Turns the status with which a target takes pushdown away from this host into its error.

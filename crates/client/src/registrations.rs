@@ -25,7 +25,15 @@ pub(crate) struct Registrations {
     turn: tokio::sync::Mutex<()>,
 }
 
-type LoadedFunction = ([u8; 32], u32, Weak<[u8]>);
+type LoadedFunction = ([u8; 32], Handle, Weak<[u8]>);
+
+/// A function on the target.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Handle {
+    pub(crate) number: u32,
+    /// For an installed function, which object its name stood for. Otherwise 0.
+    pub(crate) edition: u32,
+}
 
 #[derive(Default)]
 struct Files {
@@ -83,7 +91,7 @@ impl Registrations {
         &self,
         admin: &Connection,
         function: &Function,
-    ) -> Result<u32, Error> {
+    ) -> Result<Handle, Error> {
         match self.find_function(function) {
             Some(handle) => Ok(handle),
             None => Box::pin(self.load(admin, function)).await,
@@ -91,7 +99,7 @@ impl Registrations {
     }
 
     #[inline]
-    fn find_function(&self, function: &Function) -> Option<u32> {
+    fn find_function(&self, function: &Function) -> Option<Handle> {
         let mut functions = self.functions.lock();
         let (_, handle, owner) =
             functions.iter_mut().find(|(name, ..)| *name == function.sha256())?;
@@ -101,7 +109,7 @@ impl Registrations {
         Some(*handle)
     }
 
-    async fn load(&self, admin: &Connection, function: &Function) -> Result<u32, Error> {
+    async fn load(&self, admin: &Connection, function: &Function) -> Result<Handle, Error> {
         let _turn = self.turn.lock().await;
         if let Some(handle) = self.find_function(function) {
             return Ok(handle);
@@ -110,13 +118,22 @@ impl Registrations {
         let unused: Vec<_> =
             self.functions.lock().extract_if(.., |(.., owner)| owner.strong_count() == 0).collect();
         for (_, handle, _) in unused {
-            ask(admin, Admin::ReleaseFunction { handle }, &[]).await?;
+            match ask(admin, Admin::ReleaseFunction { handle: handle.number }, &[]).await {
+                Err(error) if is_withdrawn(&error) => {}
+                released => drop(released?),
+            }
         }
         let command =
             if function.is_installed() { Admin::FindFunction } else { Admin::LoadFunction };
-        let handle = ask(admin, command, function.object()).await?;
+        let result = ask(admin, command, function.object()).await?;
+        let handle = Handle { number: result as u32, edition: (result >> 32) as u32 };
         self.functions.lock().push((function.sha256(), handle, Arc::downgrade(function.object())));
         Ok(handle)
+    }
+
+    /// The target no longer knows it.
+    pub(crate) fn forget_function(&self, handle: Handle) {
+        self.functions.lock().retain(|(_, known, _)| *known != handle);
     }
 
     /// The file's name on the wire.
@@ -181,7 +198,12 @@ async fn register(
     ask(admin, command, map.extents().as_bytes()).await.map(drop)
 }
 
-async fn ask(admin: &Connection, command: Admin, data: &[u8]) -> Result<u32, Error> {
+/// Whether the operator has replaced or removed an installed function since it was found.
+pub(crate) fn is_withdrawn(error: &Error) -> bool {
+    matches!(error, Error::Status { status, .. } if status.is(wire::status::UNKNOWN_FUNCTION))
+}
+
+async fn ask(admin: &Connection, command: Admin, data: &[u8]) -> Result<u64, Error> {
     match admin.succeed("Registering with the target", command.command(), data, 0).await {
         Err(Error::Status { status, .. }) if status.is(wire::status::REFUSED) => {
             let command = Command::get_log_page(wire::REFUSAL_PAGE, 0, wire::REFUSAL_PAGE_BYTES);
@@ -191,6 +213,6 @@ async fn ask(admin: &Connection, command: Admin, data: &[u8]) -> Result<u32, Err
                 String::from_utf8_lossy(&page.data).trim_end_matches('\0'),
             )))
         }
-        result => result.map(|completed| completed.completion.result() as u32),
+        result => result.map(|completed| completed.completion.result()),
     }
 }

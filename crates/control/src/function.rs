@@ -52,6 +52,16 @@ impl InstalledFunction {
     }
 }
 
+pub(crate) fn check_name(name: &str) -> Result<(), String> {
+    let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.".contains(&it));
+    match is_plain && (1..=NAME_BYTES_MAX).contains(&name.len()) {
+        true => Ok(()),
+        false => Err(format!(
+            "a name is 1 to {NAME_BYTES_MAX} letters, digits, hyphens, underscores and dots"
+        )),
+    }
+}
+
 /// Checks all that needs no file.
 pub(crate) fn check(
     functions: &[InstalledFunction],
@@ -70,13 +80,8 @@ pub(crate) fn check(
         ));
     }
     for (at, InstalledFunction { name, .. }) in functions.iter().enumerate() {
-        let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.".contains(&it));
         let why = match functions[..at].iter().any(|earlier| earlier.name == *name) {
-            _ if !is_plain || !(1..=NAME_BYTES_MAX).contains(&name.len()) => {
-                format!(
-                    "a name is 1 to {NAME_BYTES_MAX} letters, digits, hyphens, underscores and dots"
-                )
-            }
+            _ if let Err(why) = check_name(name) => why,
             true => format!("{name} has been installed above"),
             false => continue,
         };

@@ -3,12 +3,17 @@
 #![forbid(unsafe_code)]
 
 pub mod agent;
+#[doc(hidden)]
+pub mod daemon;
+#[doc(hidden)]
+pub mod deployed;
 mod function;
 mod size;
 mod source;
 mod spec;
 pub mod target;
 
+pub use daemon::Metrics;
 pub use function::{INSTALLED_FUNCTIONS_MAX, InstalledFunction};
 pub use size::{Size, SizeError};
 pub use source::{ConfigError, boot_id, read_secret, read_text};

@@ -3,6 +3,7 @@
 use downstack_policy::eviction::Key;
 use rustc_hash::FxHashMap;
 
+use crate::trace::Effect;
 use crate::{Access, Failure};
 
 pub(crate) const NEVER: u32 = u32::MAX;
@@ -11,6 +12,8 @@ pub(crate) const NEVER: u32 = u32::MAX;
 #[derive(Default)]
 pub(crate) struct Future {
     pub(crate) next: Vec<u32>,
+    /// The times of those that cannot miss, and that need nothing kept for them.
+    uncounted: Vec<(u32, Effect)>,
     last: FxHashMap<Key, u32>,
 }
 
@@ -27,21 +30,38 @@ impl Future {
         reserved.map_err(|_| Failure::NoMemory)?;
         for access in accesses {
             let now = self.next.len() as u32;
-            if let Some(before) = self.last.insert(access.key(), now) {
-                self.next[before as usize] = now;
+            let before = match access.effect {
+                Effect::Dropped => self.last.remove(&access.key()),
+                _ => self.last.insert(access.key(), now),
+            };
+            match before {
+                _ if !access.is_counted() => self.uncounted.push((now, access.effect)),
+                Some(before) => self.next[before as usize] = now,
+                None => {}
             }
             self.next.push(NEVER);
         }
         Ok(())
     }
 
-    /// The cache is the set of the times at which its pages are next used.
     pub(crate) fn misses(&self, pages: u64) -> u64 {
-        let mut awaited = Times::new(self.next.len());
-        let (mut misses, mut resident, mut never_used) = (0, 0, 0u64);
+        let mut misses = 0;
+        self.replay(pages, |_| misses += 1);
+        misses
+    }
+
+    /// Gives the time of each miss. The cache is the set of the times at which its pages are next used.
+    pub(crate) fn replay(&self, pages: u64, mut miss: impl FnMut(usize)) {
+        let (mut awaited, mut uncounted) =
+            (Times::new(self.next.len()), self.uncounted.iter().peekable());
+        let (mut resident, mut never_used) = (0, 0u64);
         for (now, &next) in self.next.iter().enumerate() {
             if !awaited.remove(now) {
-                misses += 1;
+                match uncounted.next_if(|it| it.0 as usize == now) {
+                    Some((_, Effect::Dropped)) => continue,
+                    Some(_) => {}
+                    None => miss(now),
+                }
                 if resident < pages {
                     resident += 1;
                 } else if never_used > 0 {
@@ -52,7 +72,6 @@ impl Future {
             }
             if next == NEVER { never_used += 1 } else { awaited.insert(next as usize) }
         }
-        misses
     }
 }
 

@@ -2,10 +2,11 @@
 
 use downstack_eviction::Visitor;
 use downstack_policy::eviction::runtime::Engine;
-use downstack_policy::eviction::runtime::abi::Setup;
+use downstack_policy::eviction::runtime::abi::{Event, Setup};
 use downstack_policy::eviction::{About, Policy};
 
 use crate::linux::Linux;
+use crate::trace::Effect;
 use crate::{Access, Failure};
 
 pub(crate) const BELADY: About = About::new(
@@ -22,6 +23,9 @@ const PREFETCH_NODES_MIN: u32 = 16_384;
 pub(crate) trait Replay: Send {
     /// Returns the number of misses.
     fn replay(&mut self, accesses: &[Access]) -> Result<u64, Failure>;
+
+    /// From now on this many pages fit, which its tables must have room for.
+    fn resize(&mut self, pages: u64);
 }
 
 struct Running<P: Policy> {
@@ -38,8 +42,10 @@ impl<P: Policy<Data: Send> + Send> Replay for Running<P> {
             {
                 self.engine.expect(ahead[LOOKAHEAD / 2].key(), ahead[LOOKAHEAD].key());
             }
-            if !self.engine.request(access.key(), access.class()) {
-                misses += 1;
+            if access.effect == Effect::Dropped {
+                self.tell(Event::removed(access.key()));
+            } else if !self.engine.request(access.key(), access.class()) {
+                misses += u64::from(access.is_counted());
                 match self.engine.counts() {
                     counts if counts.bad_victims | counts.stalls | counts.untracked == 0 => {}
                     counts if counts.bad_victims > 0 => return Err(Failure::BadVictim),
@@ -49,6 +55,18 @@ impl<P: Policy<Data: Send> + Send> Replay for Running<P> {
             }
         }
         Ok(misses)
+    }
+
+    fn resize(&mut self, pages: u64) {
+        self.tell(Event::resize(pages));
+    }
+}
+
+impl<P: Policy> Running<P> {
+    #[cold]
+    #[inline(never)]
+    fn tell(&mut self, event: Event) {
+        self.engine.handle(event, drop);
     }
 }
 

@@ -30,6 +30,9 @@ impl Sequence {
         };
         let (mut rows, mut future) = (Vec::new(), Future::default());
         while let Some(request) = trace.next_request()? {
+            if request.counted() == 0 {
+                continue;
+            }
             let (start, seconds, bytes) =
                 (rows.len(), request.seconds, request.object_bytes.max(1));
             rows.try_reserve(request.pages as usize)

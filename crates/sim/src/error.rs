@@ -75,6 +75,10 @@ impl Error {
         Self::Unknown { kind, name: name.into(), known: Vec::from_iter(known).join(", ") }
     }
 
+    pub(crate) fn failed(policy: &impl std::fmt::Display, failure: &Failure) -> Self {
+        Self::Unsuitable(format!("{policy}: {failure}"))
+    }
+
     pub(crate) fn cache_size(pages: u64) -> Self {
         Self::Range(format!("a cache has from 1 to {PAGES_MAX} pages, not {pages}"))
     }

@@ -14,16 +14,23 @@
 
 mod belady;
 mod catalog;
+mod contest;
 mod convert;
 mod error;
 mod generate;
 mod linux;
 mod plot;
+#[doc(hidden)]
+pub mod recording;
 mod replay;
 mod survey;
 mod trace;
+#[doc(hidden)]
+pub mod tune;
 
 pub use catalog::{policies, references};
+#[doc(hidden)]
+pub use contest::{AUTO, Contest};
 pub use convert::Sequence;
 pub use downstack_control::Spec;
 pub use downstack_text::Column;

@@ -1,4 +1,4 @@
-//! Miss-ratio curves, as SVG.
+//! Curves of policies, as SVG.
 
 use downstack_control::Size;
 use plotters::coord::ranged1d::{DefaultFormatting, KeyPointHint};
@@ -19,23 +19,42 @@ const COLOURS: [u32; 11] = [
     0x117733, 0x882255,
 ];
 
-struct Curve<'a> {
-    policy: &'a str,
-    /// The logarithm of the size, and the miss ratio in percent.
-    points: Vec<(f64, f64)>,
+pub(crate) struct Curve {
+    pub(crate) policy: String,
+    /// The second of each is in percent.
+    pub(crate) points: Vec<(f64, f64)>,
+}
+
+/// All but the curves.
+pub(crate) struct Chart<'a> {
+    pub(crate) title: &'a str,
+    pub(crate) x: &'a str,
+    pub(crate) x_label: &'a dyn Fn(f64) -> String,
+    pub(crate) y: &'a str,
+    /// Whether the points are many and evenly spread, and so get no marks and no labels of their own.
+    pub(crate) is_series: bool,
+}
+
+impl Chart<'_> {
+    pub(crate) fn svg(&self, curves: &[Curve]) -> Result<String, Error> {
+        let mut svg = String::new();
+        draw(&mut svg, self, curves)
+            .map_err(|error| Error::Unsuitable(format!("cannot draw the plot: {error}")))?;
+        Ok(svg)
+    }
 }
 
 /// Draws a curve for each policy. Sizes are on a logarithmic scale, and labelled in bytes if
 /// `page_bytes` is given.
 pub fn plot(title: &str, outcomes: &[Outcome], page_bytes: Option<u64>) -> Result<String, Error> {
-    let mut curves: Vec<Curve<'_>> = Vec::new();
+    let mut curves: Vec<Curve> = Vec::new();
     for outcome in outcomes {
         let Ok(misses) = outcome.misses else { continue };
         let point =
             ((outcome.pages as f64).log2(), 100.0 * misses as f64 / outcome.accesses as f64);
         match curves.iter_mut().find(|curve| curve.policy == outcome.policy) {
             Some(curve) => curve.points.push(point),
-            None => curves.push(Curve { policy: &outcome.policy, points: vec![point] }),
+            None => curves.push(Curve { policy: outcome.policy.clone(), points: vec![point] }),
         }
     }
     curves.iter_mut().for_each(|curve| curve.points.sort_by(|a, b| a.0.total_cmp(&b.0)));
@@ -44,10 +63,12 @@ pub fn plot(title: &str, outcomes: &[Outcome], page_bytes: Option<u64>) -> Resul
         if it.is_control() || matches!(it, '\u{fffe}' | '\u{ffff}') { '\u{fffd}' } else { it }
     };
     let title: String = title.chars().map(printable).take(TITLE_CHARS_MAX).collect();
-    let mut svg = String::new();
-    draw(&mut svg, &title, &curves, page_bytes)
-        .map_err(|error| Error::Unsuitable(format!("cannot draw the plot: {error}")))?;
-    Ok(svg)
+    let size = |log: f64| match (log.exp2().round() as u64, page_bytes) {
+        (pages, Some(bytes)) => Size(pages * bytes).to_string(),
+        (pages, None) => pages.to_string(),
+    };
+    let x = if page_bytes.is_some() { "Cache size" } else { "Cache size, in pages" };
+    Chart { title: &title, x, x_label: &size, y: "Miss ratio", is_series: false }.svg(&curves)
 }
 
 /// A scale whose labels are at given places.
@@ -71,7 +92,7 @@ impl Ranged for Axis {
 }
 
 /// The sizes that were tried, without those whose labels would touch.
-fn size_axis(curves: &[Curve<'_>]) -> Axis {
+fn size_axis(curves: &[Curve]) -> Axis {
     let mut sizes: Vec<f64> =
         curves.iter().flat_map(|curve| &curve.points).map(|point| point.0).collect();
     sizes.sort_by(f64::total_cmp);
@@ -82,10 +103,18 @@ fn size_axis(curves: &[Curve<'_>]) -> Axis {
     Axis((least - margin..most + margin).into(), sizes)
 }
 
+fn series_axis(curves: &[Curve]) -> Axis {
+    let last =
+        curves.iter().flat_map(|curve| &curve.points).map(|point| point.0).fold(1e-3, f64::max);
+    let scale = RangedCoordf64::from(0.0..last);
+    let labels = scale.key_points(SIZE_LABELS_MAX as usize);
+    Axis(scale, labels)
+}
+
 fn style(index: usize, policy: &str) -> RGBColor {
     let [_, red, green, blue] = match policy {
         "belady" => 0x999999,
-        "linux" => 0,
+        "linux" | "kernel" => 0,
         _ => COLOURS[index % COLOURS.len()],
     }
     .to_be_bytes();
@@ -108,9 +137,8 @@ fn mark<C: Clone + 'static, B: DrawingBackend>(
 
 fn draw(
     svg: &mut String,
-    title: &str,
-    curves: &[Curve<'_>],
-    page_bytes: Option<u64>,
+    words: &Chart<'_>,
+    curves: &[Curve],
 ) -> Result<(), Box<dyn std::error::Error>> {
     let longest = curves.iter().map(|curve| curve.policy.len() as u32).max().unwrap_or(0);
     let size = (
@@ -122,33 +150,35 @@ fn draw(
     let (area, legend) = page.split_horizontally(WIDTH - 160);
     let highest =
         curves.iter().flat_map(|curve| &curve.points).map(|point| point.1).fold(0.0, f64::max);
-    let mut chart = ChartBuilder::on(&area)
-        .caption(title, (FONT, 22))
+    let axis = if words.is_series { series_axis(curves) } else { size_axis(curves) };
+    let mut builder = ChartBuilder::on(&area);
+    if !words.title.is_empty() {
+        builder.caption(words.title, (FONT, 22));
+    }
+    let mut chart = builder
         .margin(16)
         .x_label_area_size(48)
         .y_label_area_size(64)
-        .build_cartesian_2d(size_axis(curves), 0.0..highest * 1.04)?;
-    let size_label = |log: &f64| match (log.exp2().round() as u64, page_bytes) {
-        (pages, Some(bytes)) => Size(pages * bytes).to_string(),
-        (pages, None) => pages.to_string(),
-    };
+        .build_cartesian_2d(axis, 0.0..highest.max(0.01) * 1.04)?;
     chart
         .configure_mesh()
         .max_light_lines(0)
         .bold_line_style(BLACK.mix(0.1))
         .label_style((FONT, 16))
-        .x_desc(if page_bytes.is_some() { "Cache size" } else { "Cache size, in pages" })
-        .y_desc("Miss ratio")
-        .x_label_formatter(&size_label)
+        .x_desc(words.x)
+        .y_desc(words.y)
+        .x_label_formatter(&|&x| (words.x_label)(x))
         .y_label_formatter(&|percent| format!("{}%", (percent * 1e6).round() / 1e6))
         .draw()?;
     for (index, Curve { policy, points }) in curves.iter().enumerate() {
         let (colour, y) = (style(index, policy), 60 + (LEGEND_ROW as usize * index) as i32);
         chart.draw_series(LineSeries::new(points.iter().copied(), colour.stroke_width(2)))?;
-        chart.draw_series(points.iter().map(|&point| mark(index, point, colour)))?;
         legend.draw(&PathElement::new([(0, y), (28, y)], colour.stroke_width(2)))?;
-        legend.draw(&mark(index, (14, y), colour))?;
-        legend.draw(&Text::new(*policy, (36, y - 6), (FONT, 16)))?;
+        if !words.is_series {
+            chart.draw_series(points.iter().map(|&point| mark(index, point, colour)))?;
+            legend.draw(&mark(index, (14, y), colour))?;
+        }
+        legend.draw(&Text::new(policy.as_str(), (36, y - 6), (FONT, 16)))?;
     }
     Ok(page.present()?)
 }

@@ -130,8 +130,8 @@ impl Plan {
 
         let (mut chunk, mut next, mut accesses, mut sampled) = (Vec::new(), Vec::new(), 0, 0);
         let mut read = self.read(trace, &mut chunk)?;
-        while read > 0 {
-            (accesses, sampled) = (accesses + read, sampled + chunk.len());
+        while let Some(counted) = read {
+            (accesses, sampled) = (accesses + counted, sampled + chunk.len());
             let look_ahead = || {
                 if let Some(Ok(known)) = &mut future
                     && let Err(failure) = known.extend(chunk.iter().copied())
@@ -179,24 +179,42 @@ impl Plan {
     }
 
     fn start(&self, (entry, values): &(Entry, Values), pages: u64) -> Run {
-        let capacity = self.scaled(pages);
-        let mut tables = Tables::new(entry.about, capacity.min(self.distinct_max));
-        let widened = tables.bucket_pairs.saturating_mul(BUCKETS_PER_NODE);
-        tables.bucket_pairs = tables.bucket_pairs.max(widened.min(WIDENED_BUCKET_PAIRS_MAX));
-        let setup = Setup { capacity, tables, values: *values };
-        Run { cache: unless_it_panics(|| (entry.start)(&setup)), misses: 0 }
+        Run { cache: start(entry, values, self.scaled(pages), self.distinct_max), misses: 0 }
     }
 
-    /// Puts the sampled part of the next chunk in `chunk`, and says how long the whole was.
-    fn read(&self, trace: &mut Trace<'_>, chunk: &mut Vec<Access>) -> Result<u64, Error> {
+    /// Puts the sampled part of the next chunk, if any, in `chunk`. Says how many of the whole count.
+    fn read(&self, trace: &mut Trace<'_>, chunk: &mut Vec<Access>) -> Result<Option<u64>, Error> {
         let is_lone = self.policies.len() * self.pages.len() == 1;
         trace.fill(chunk, if is_lone { LONE_CHUNK } else { CHUNK })?;
-        let (read, threshold) = (chunk.len() as u64, (self.sample * u64::MAX as f64) as u64);
+        let counted = match trace.facts() {
+            Some(_) => chunk.iter().filter(|access| access.is_counted()).count(),
+            None => chunk.len(),
+        };
+        let read = (!chunk.is_empty()).then_some(counted as u64);
         if self.sample < 1.0 {
-            chunk.retain(|access| access.hash() < threshold);
+            chunk.retain(|access| access.is_among(self.sample));
         }
         Ok(read)
     }
+}
+
+/// An empty cache of `capacity` pages, which will never hold more than `distinct_max`.
+fn start(
+    entry: &Entry,
+    values: &Values,
+    capacity: u64,
+    distinct_max: u64,
+) -> Result<Box<dyn Replay>, Failure> {
+    let mut tables = Tables::new(entry.about, capacity.min(distinct_max));
+    let widened = tables.bucket_pairs.saturating_mul(BUCKETS_PER_NODE);
+    tables.bucket_pairs = tables.bucket_pairs.max(widened.min(WIDENED_BUCKET_PAIRS_MAX));
+    unless_it_panics(|| (entry.start)(&Setup { capacity, tables, values: *values }))
+}
+
+/// The same for any named policy but belady.
+pub(crate) fn cache(spec: &Spec, pages: u64, distinct_max: u64) -> Result<Box<dyn Replay>, Error> {
+    let (entry, values) = Planned::named(spec)?.engine.expect("belady has no cache");
+    start(&entry, &values, pages, distinct_max).map_err(|failure| Error::failed(spec, &failure))
 }
 
 impl Planned {
@@ -214,6 +232,11 @@ impl Planned {
         if is_named(BELADY.name()) {
             spec.allow(&[])?;
             return Ok(Self { label: BELADY.name().into(), engine: None });
+        }
+        if is_named(crate::AUTO.name()) {
+            return Err(Error::Unsuitable(
+                "auto runs only in the agent; `downstack tune` picks a policy for a trace".into(),
+            ));
         }
         if is_named(downstack_eviction::admission::ABOUT.name()) {
             return Err(Error::Unsuitable(

@@ -27,8 +27,8 @@ impl Survey {
         // Only the hashes that start with `zeros` zeros are kept.
         let (mut survey, mut hashes, mut zeros) = (Self::default(), FxHashSet::default(), 0);
         while let Some(request) = trace.next_request()? {
-            survey.requests += 1;
-            survey.accesses += u64::from(request.pages);
+            survey.requests += u64::from(request.counted() > 0);
+            survey.accesses += request.counted();
             for hash in request.accesses().map(|access| access.hash()) {
                 if hash.leading_zeros() >= zeros && hashes.insert(hash) && hashes.len() > HASHES_MAX
                 {

@@ -35,6 +35,8 @@ pub(crate) struct Agent {
 impl Agent {
     pub(crate) fn start() -> Result<Self> {
         check_requirements()?;
+        // Recorders know evictions by this name, whatever the program's file is called.
+        rustix::thread::set_name(c"downstack-agent")?;
         let (probes, poller) = (Probes::load()?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
         trim_heap();
         // The queue is readable at its first record, but signalled only when a probe asks.
@@ -56,13 +58,13 @@ impl Agent {
     }
 
     /// Manages exactly these cgroups. Those whose settings are the same as before go on as they are.
-    pub(crate) fn manage(&mut self, wanted: &[(Cgroup, &Settings)]) -> Result<()> {
+    pub(crate) fn manage(&mut self, wanted: &[(Cgroup, Settings)]) -> Result<()> {
         let mut new: FxHashMap<_, _> = wanted.iter().map(|it| (it.0.id(), it)).collect();
         let mut has_changed = false;
         for entry in &mut self.cgroups {
             let mut stays = |it: &Managed| {
                 let is_same = new.get(&it.cgroup.id()).is_some_and(|(cgroup, settings)| {
-                    *cgroup == it.cgroup && **settings == it.settings
+                    *cgroup == it.cgroup && *settings == it.settings
                 });
                 is_same && new.remove(&it.cgroup.id()).is_some()
             };
@@ -78,7 +80,7 @@ impl Agent {
             let slot = self.cgroups.iter().position(Option::is_none).unwrap_or(self.cgroups.len());
             self.probes.watch(cgroup.id(), Some(slot)).context("cannot watch another cgroup")?;
             self.cgroups.resize_with(self.cgroups.len().max(slot + 1), || None);
-            let managed = Managed::new(cgroup.clone(), (*settings).clone(), slot, &self.probes);
+            let managed = Managed::new(cgroup.clone(), settings.clone(), slot, &self.probes);
             self.cgroups[slot] = Some(Box::new(managed));
             has_changed = true;
         }

@@ -5,14 +5,20 @@
 //! ```
 
 mod agent;
+mod auto;
 mod cache;
 mod catalog;
+mod command;
+#[doc(hidden)]
+pub mod deploy;
 mod fit;
 mod function;
 mod kernel;
 mod loaded;
 mod managed;
 mod pacer;
+#[doc(hidden)]
+pub mod record;
 mod room;
 #[doc(hidden)]
 pub mod run;

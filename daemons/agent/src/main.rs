@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use downstack_agent::{run, service};
+use downstack_agent::{deploy, record, run, service};
 
 /// Evicts each cgroup's page cache by a policy of its own, and loads pushdown functions for a
 /// target. It needs root and Linux 6.12 or later.
@@ -30,30 +30,43 @@ struct Args {
 
 #[derive(Subcommand)]
 enum Command {
-    #[command(
-        hide = true,
-        override_usage = "downstack run [OPTIONS] --policy <POLICY> --memory <SIZE> -- <COMMAND>..."
-    )]
-    Run(run::Args),
+    #[command(hide = true)]
+    Run {
+        #[command(flatten)]
+        args: downstack_usage::Run,
+        #[arg(long)]
+        json: bool,
+    },
+    #[command(hide = true)]
+    Record {
+        #[command(flatten)]
+        args: downstack_usage::Record,
+        #[arg(long)]
+        json: bool,
+    },
+    /// For `cargo xtask deploy`
+    #[command(hide = true)]
+    Deploy,
+    /// For `downstack doctor`
+    #[command(hide = true)]
+    Probe,
     /// For `downstack function check --kernel`
     #[command(hide = true)]
     Verify { object: PathBuf },
 }
 
 fn main() -> ExitCode {
-    let args = Args::parse();
+    let args = downstack_usage::parse::<Args>();
     let config = args.config.unwrap_or_default();
     let (name, result) = match args.command {
-        Some(Command::Run(run)) => ("downstack run", run.run()),
+        Some(Command::Run { args, json }) => ("downstack run", run::run(&args, json)),
+        Some(Command::Record { args, json }) => ("downstack record", record::record(&args, json)),
+        Some(Command::Deploy) => ("downstack-agent", deploy::carry_out()),
+        Some(Command::Probe) => ("downstack-agent", service::probe()),
         Some(Command::Verify { object }) => ("downstack-agent", service::verify(&object)),
         None if args.check => ("downstack-agent", service::check(&config)),
         None => {
-            tracing_subscriber::fmt()
-                .with_writer(std::io::stderr)
-                .with_target(false)
-                .with_max_level(args.log_level)
-                .log_internal_errors(false)
-                .init();
+            downstack_usage::start_log(args.log_level);
             ("downstack-agent", service::serve(&config))
         }
     };

@@ -10,6 +10,7 @@ use downstack_control::agent::{Cgroup, CgroupStatus, Settings, State, Totals};
 use downstack_probes::abi::{Kind, Record, Slot};
 
 use crate::LoadedPolicy;
+use crate::auto::Auto;
 use crate::cache::Reads;
 use crate::catalog::Program;
 use crate::kernel::{Probes, Walk, page_shift};
@@ -31,6 +32,7 @@ const DRIFT_SHARE: u64 = 32;
 const FUTILE_ROUNDS_MAX: u32 = 2;
 
 const FITS: &str = "its working set fits, so the kernel is in charge";
+const NO_LEADER: &str = "no policy beats the kernel, so that is in charge";
 
 pub(crate) struct Managed {
     pub(crate) cgroup: Cgroup,
@@ -63,7 +65,6 @@ pub(crate) struct Managed {
 enum Stage {
     /// No policy is loaded. One will be, unless the room has an obstacle.
     Unloaded,
-    /// The verifier can take long, so it runs on a thread of its own.
     Loading {
         pages: u64,
         thread: JoinHandle<Result<LoadedPolicy>>,
@@ -124,7 +125,10 @@ impl Managed {
     }
 
     pub(crate) fn is_loading(&self) -> bool {
-        matches!(self.stage, Stage::Loading { .. })
+        match &self.stage {
+            Stage::Loaded(it) => it.auto.as_ref().is_some_and(Auto::is_loading),
+            stage => matches!(stage, Stage::Loading { .. }),
+        }
     }
 
     pub(crate) fn next_review(&self) -> Instant {
@@ -200,6 +204,13 @@ impl Managed {
             Stage::Loading { thread, .. } if thread.is_finished() => self.finish_loading(probes)?,
             _ => {}
         }
+        if let Stage::Loaded(steering) = &mut self.stage
+            && steering.follow_leader()?
+        {
+            let usage = self.cgroup.gauge()?.read()? >> page_shift();
+            steering.start_survey(Walk::start(probes, self.cgroup.id(), usage)?, false);
+            (self.has_news, self.next_review) = (true, now);
+        }
         self.has_news = std::mem::take(&mut self.has_news) && self.steer(probes)?;
         Ok(self.has_news)
     }
@@ -257,9 +268,7 @@ impl Managed {
         }
         let room = self.room.as_ref().filter(|room| room.obstacle.is_none());
         if let Some(pages) = room.and_then(|room| room.size) {
-            let settings = self.settings.clone();
-            let load = move || Program::find(&settings)?.load(pages);
-            let thread = std::thread::Builder::new().name("load".into()).spawn(load)?;
+            let thread = Program::load_aside(self.settings.clone(), pages)?;
             self.stage = Stage::Loading { pages, thread };
         }
         Ok(())
@@ -271,7 +280,7 @@ impl Managed {
             return Ok(());
         };
         let policy = thread.join().ok().context("its object is malformed")??;
-        let mut steering = Steering::new(policy, pages, &self.cgroup, &self.settings.classes);
+        let mut steering = Steering::new(policy, pages, &self.cgroup, &self.settings)?;
         let usage = self.cgroup.gauge()?.read()? >> page_shift();
         steering.start_survey(Walk::start(probes, self.cgroup.id(), usage)?, false);
         (self.stage, self.has_news) = (Stage::Loaded(Box::new(steering)), true);
@@ -337,9 +346,13 @@ impl Managed {
                 status.headroom_bytes = headroom << page_shift();
                 status.map_bytes = steering.map_bytes();
                 let keeps_budget = self.settings.budget.is_some() && self.has_evicted;
+                status.auto = steering.auto.as_ref().map(|auto| auto.contest.status());
+                let has_no_leader =
+                    steering.auto.as_ref().is_some_and(|it| it.contest.leader().is_none());
                 match self.is_near {
                     true if headroom > 0 || keeps_budget => (State::Steering, None),
-                    true => (State::Watching, steering.pacer.fit.fits().then(|| FITS.into())),
+                    true if steering.pacer.fit.fits() => (State::Watching, Some(FITS.into())),
+                    true => (State::Watching, has_no_leader.then(|| NO_LEADER.into())),
                     false => (State::Idle, None),
                 }
             }

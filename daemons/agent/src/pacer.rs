@@ -50,6 +50,8 @@ pub(crate) struct Pacer {
     reclaimed: u64,
     calm_windows: u32,
     pub(crate) fit: Fit,
+    /// Whether the limit is to be left to the kernel.
+    pub(crate) yields: bool,
     /// What only the kernel could reclaim when its last turn began, until that is judged.
     unsteered_before: Option<u64>,
     until_turn: u64,
@@ -65,6 +67,7 @@ impl Pacer {
             reclaimed: 0,
             calm_windows: 0,
             fit: Fit::default(),
+            yields: false,
             unsteered_before: None,
             until_turn: 0,
         };
@@ -83,6 +86,11 @@ impl Pacer {
     /// What is being kept free beneath the limit.
     pub(crate) fn headroom(&self) -> u64 {
         if self.phase == Phase::Waiting { 0 } else { self.headroom }
+    }
+
+    /// The cache that steering costs on average, or would.
+    pub(crate) fn cost(&self) -> u64 {
+        self.headroom + self.batch() / 2
     }
 
     /// The least that is worth waking for.
@@ -137,7 +145,7 @@ impl Pacer {
         // Reclaim far from the limit is for the sake of the whole machine, which is not ours to do.
         let is_full = free.to_limit.is_some_and(|free| free < (self.size / UNSTEERED_SHARE) as i64);
         match self.phase {
-            _ if self.fit.fits() => self.phase = Phase::Waiting,
+            _ if self.fit.fits() || self.yields => self.phase = Phase::Waiting,
             Phase::Waiting if self.reclaimed > 0 && is_full => self.phase = Phase::Steering,
             Phase::KernelsTurn { left: 0 } => self.phase = Phase::Steering,
             Phase::Steering if !is_full => self.phase = Phase::Waiting,

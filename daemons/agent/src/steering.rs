@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use downstack_control::agent::{Cgroup, ClassRule};
+use downstack_control::agent::{Cgroup, Settings};
 use downstack_policy::eviction::Key;
 use downstack_policy::eviction::runtime::abi::{Counts, Event, ORDER_MAX, Victim};
 use downstack_probes::abi::{Kind, Record};
 
 use crate::LoadedPolicy;
-use crate::cache::{Classes, Filesystems, PageSet, Residents};
+use crate::auto::Auto;
+use crate::cache::{Classes, Filesystems, PageSet, Residents, is_dropped};
 use crate::kernel::{Probes, Progress, Walk};
 use crate::pacer::Pacer;
 
@@ -27,6 +28,7 @@ pub(crate) struct Steering {
     /// How many pages its tables were made for.
     pub(crate) table_pages: u64,
     pub(crate) pacer: Pacer,
+    pub(crate) auto: Option<Auto>,
     /// The last failure to evict from a file, which is no fault of the policy's.
     pub(crate) trouble: Option<String>,
     residents: Residents,
@@ -39,6 +41,8 @@ pub(crate) struct Steering {
     evicted_before: Option<u64>,
     /// Pages that have gone, whoever chose them.
     deleted: u64,
+    /// Those that `auto`'s earlier policies chose.
+    evicted_earlier: u64,
     named: u64,
     strangers: u64,
     empty_rounds: u32,
@@ -56,32 +60,49 @@ impl Steering {
         policy: LoadedPolicy,
         pages: u64,
         cgroup: &Cgroup,
-        classes: &[ClassRule],
-    ) -> Self {
-        Self {
+        settings: &Settings,
+    ) -> Result<Self> {
+        Ok(Self {
+            auto: Auto::new(cgroup, settings, pages)?,
             policy,
             table_pages: pages,
             pacer: Pacer::new(pages),
             trouble: None,
             residents: Residents::default(),
             filesystems: Filesystems::new(cgroup.clone()),
-            classes: Classes::new(classes),
+            classes: Classes::new(&settings.classes),
             events: Vec::new(),
             victims: Vec::new(),
             survey: None,
             evicted_before: None,
             deleted: 0,
+            evicted_earlier: 0,
             named: 0,
             strangers: 0,
             empty_rounds: 0,
-        }
+        })
+    }
+
+    /// For `auto`. Says whether there is a new policy, which knows nothing until a survey.
+    pub(crate) fn follow_leader(&mut self) -> Result<bool> {
+        let Some(auto) = &mut self.auto else { return Ok(false) };
+        let policy = auto.follow(self.table_pages)?;
+        self.pacer.yields = auto.yields();
+        let Some(policy) = policy else { return Ok(false) };
+        self.catch_up()?;
+        (self.evicted_earlier, self.policy) = (self.counts().evicted, policy);
+        Ok(true)
     }
 
     pub(crate) fn counts(&self) -> Counts {
         // They are the object's word, so they are kept to what is possible.
         let counts = self.policy.counts();
         let resident = counts.resident.min(self.residents.pages().len());
-        Counts { resident, evicted: counts.evicted.min(self.deleted), ..counts }
+        Counts {
+            resident,
+            evicted: counts.evicted.saturating_add(self.evicted_earlier).min(self.deleted),
+            ..counts
+        }
     }
 
     pub(crate) fn map_bytes(&self) -> u64 {
@@ -95,6 +116,7 @@ impl Steering {
             let is_reached = self.filesystems.reaches(inode.device);
             is_reached.then(|| self.classes.of_file(|| self.filesystems.path(inode)))
         };
+        let known = self.residents.pages().len();
         let is_folio = (1..=1 << ORDER_MAX).contains(&pages);
         let file = is_folio.then(|| self.residents.add(inode, (record.page, pages), admit));
         let Some(file) = file.flatten() else { return };
@@ -102,6 +124,12 @@ impl Steering {
         if record.kind() != Kind::Found {
             class = self.classes.of_thread(record).unwrap_or(class);
             self.pacer.fit.note_added(first, pages);
+        }
+        let is_unread = !will_be_read || record.kind() == Kind::Written;
+        if let Some(auto) =
+            self.auto.as_mut().filter(|_| is_unread && self.residents.pages().len() > known)
+        {
+            auto.contest.note_placed(first, pages, class);
         }
         if let Some(survey) = &mut self.survey {
             survey.doubted.remove(first, pages);
@@ -116,6 +144,9 @@ impl Steering {
             self.pacer.note_reclaimed(record.pages());
         }
         let first = self.residents.remove(&record.inode, (record.page, record.pages()));
+        if let Some((auto, first)) = self.auto.as_mut().zip(first).filter(|_| is_dropped(record)) {
+            auto.contest.note_dropped(first, record.pages());
+        }
         self.events.extend(first.map(Event::removed));
     }
 
@@ -124,12 +155,18 @@ impl Steering {
         let first = Key { file: file.number, page: pages.start };
         let class = self.classes.of_thread(record).unwrap_or(file.class);
         self.pacer.fit.note_used(first, pages.end - pages.start);
+        if let Some(auto) = &mut self.auto {
+            auto.contest.note_used(first, pages.end - pages.start, class);
+        }
         self.events.push(Event::read(first, pages.end - pages.start, class));
     }
 
     /// Takes how many pages the cache could have if there were no headroom.
     pub(crate) fn note_capacity(&mut self, pages: u64) {
         self.pacer.fit.capacity = pages;
+        if let Some(auto) = &mut self.auto {
+            auto.contest.resize(pages, self.pacer.cost());
+        }
         self.events.push(Event::resize(pages.saturating_sub(self.pacer.headroom())));
     }
 

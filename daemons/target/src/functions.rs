@@ -1,6 +1,6 @@
 //! Functions. Those that hosts send are compiled away from the workers and the admin queues.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -16,8 +16,8 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 use zerocopy::FromZeros;
 
-use crate::limits::{COMPILERS_MAX, FUNCTIONS_MAX, LOAD_TIME_MAX};
-use crate::storage::Counter;
+use crate::limits::{COMPILERS_MAX, FUNCTIONS_MAX, LOAD_TIME_MAX, METERED_FUNCTIONS_MAX};
+use crate::meters::{ChainMeter, Counter};
 
 pub(crate) struct Function {
     /// That of its object.
@@ -29,6 +29,7 @@ pub(crate) struct Function {
     is_in_kernel: AtomicBool,
     /// One for each worker.
     shares: Box<[Share]>,
+    meters: Arc<[ChainMeter]>,
 }
 
 /// What one worker has of a function.
@@ -42,25 +43,28 @@ pub(crate) struct Share {
     pub(crate) kernel: Mutex<Option<Box<Batch<Frames>>>>,
 }
 
-impl Share {
-    /// Counts a command.
-    #[inline]
-    pub(crate) fn count(&self, reply: &Reply<'_>, usage: Usage) {
-        self.calls.add(1);
-        self.reads.add(usage.reads as usize);
-        self.failures.add(matches!(reply, Reply::Failed { .. } | Reply::Fault { .. }).into());
-    }
-}
-
 impl Function {
     pub(crate) fn new(
         sha256: [u8; 32],
         name: Option<String>,
         program: Program,
-        workers: usize,
+        meters: Arc<[ChainMeter]>,
     ) -> Self {
-        let shares = (0..workers).map(|_| Share::default()).collect();
-        Self { sha256, name, program, is_in_kernel: false.into(), shares }
+        let shares = meters.iter().map(|_| Share::default()).collect();
+        Self { sha256, name, program, is_in_kernel: false.into(), shares, meters }
+    }
+
+    /// Counts a command.
+    #[inline]
+    pub(crate) fn count(&self, worker: usize, reply: &Reply<'_>, usage: Usage) {
+        let (share, meter) = (&self.shares[worker], &self.meters[worker]);
+        share.calls.add(1);
+        share.reads.add(usage.reads as usize);
+        meter.lengths.add(usage.reads.into(), 1);
+        if matches!(reply, Reply::Failed { .. } | Reply::Fault { .. }) {
+            share.failures.add(1);
+            meter.failures.add(1);
+        }
     }
 
     #[inline]
@@ -113,12 +117,39 @@ pub(crate) struct Functions {
     workers: usize,
     /// Those of the configuration.
     pub(crate) installed: Mutex<Vec<Arc<Function>>>,
+    /// By name. They outlive their functions, so that a count never falls.
+    pub(crate) meters: Mutex<BTreeMap<String, Arc<[ChainMeter]>>>,
 }
 
 impl Functions {
     pub(crate) fn new(workers: usize) -> Self {
-        let (compiled, installed) = Default::default();
-        Self { compiled, compilers: Arc::new(Semaphore::new(COMPILERS_MAX)), workers, installed }
+        let (compiled, installed, meters) = Default::default();
+        Self {
+            compiled,
+            compilers: Arc::new(Semaphore::new(COMPILERS_MAX)),
+            workers,
+            installed,
+            meters,
+        }
+    }
+
+    pub(crate) fn meters_of(&self, name: &str) -> Arc<[ChainMeter]> {
+        let new = || (0..self.workers).map(|_| ChainMeter::default()).collect();
+        Arc::clone(self.meters.lock().entry(name.into()).or_insert_with(new))
+    }
+
+    /// What an object that a host has sent is counted as. No installed function can have such a name.
+    fn sent_name(&self, sha256: [u8; 32]) -> String {
+        let mut shipped = downstack_objects::FUNCTIONS.iter();
+        if let Some((name, _)) = shipped.find(|(_, object)| Sha256::digest(object)[..] == sha256) {
+            return format!("sent:{name}");
+        }
+        let (name, meters) = (format!("sent:{}", hex::encode(&sha256[..6])), self.meters.lock());
+        if meters.len() < METERED_FUNCTIONS_MAX || meters.contains_key(&name) {
+            name
+        } else {
+            "sent:others".into()
+        }
     }
 
     /// The error is for the host to read.
@@ -154,7 +185,12 @@ impl Functions {
             let _compiler = compiler;
             code.compile(deadline)
         });
-        let function = Arc::new(Function::new(name, None, program.await?, self.workers));
+        let function = Arc::new(Function::new(
+            name,
+            None,
+            program.await?,
+            self.meters_of(&self.sent_name(name)),
+        ));
         let function = self.find(name)?.unwrap_or(function);
         self.compiled.lock().insert(name, Arc::downgrade(&function));
         Ok(function)

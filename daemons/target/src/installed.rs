@@ -1,5 +1,5 @@
-//! The functions of the configuration, and their way into the kernel engine. Only the agent's own
-//! objects ever get there: all that it is sent is a number of frames.
+//! The functions that are configured or deployed, and their way into the kernel engine. Only the agent's
+//! own objects ever get there: all that it is sent is a number of frames.
 
 use std::convert::Infallible;
 use std::io;
@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use downstack_control::ConfigError;
+use downstack_control::deployed::Deployed;
 use downstack_control::target::Config;
+use downstack_control::{ConfigError, InstalledFunction};
 use downstack_kernel::Program;
 use downstack_kernel::handover::{self, FRAMES_MAX, Hello, Offer};
 use downstack_policy::abi::ENTRY_SYMBOL;
@@ -18,29 +19,62 @@ use sha2::{Digest, Sha256};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
-use crate::functions::Function;
+use crate::functions::{Function, Functions};
 use crate::limits::{AGENT_RETRY_TIME, KERNEL_BATCH_FRAMES, LOAD_TIME_MAX};
 
-/// Reads and compiles the configuration's functions. Those of `current` that are unchanged stay.
+/// Reads and compiles the configuration's functions.
 pub(crate) fn prepare(
     config: &Config,
-    current: &[Arc<Function>],
-    workers: usize,
+    functions: &Functions,
 ) -> Result<Vec<Arc<Function>>, ConfigError> {
     let each = config.functions.iter().enumerate().map(|(index, wanted)| {
         let key =
             format!("function[{index}].{}", if wanted.path.is_some() { "path" } else { "name" });
-        let object = wanted.object().map_err(|why| config.error(&key, why))?;
-        let (sha256, name) = (Sha256::digest(&object).into(), Some(wanted.name.clone()));
-        if let Some(same) = current.iter().find(|it| it.sha256 == sha256 && it.name == name) {
-            return Ok(Arc::clone(same));
-        }
-        let code = Code::link(&object, ENTRY_SYMBOL);
-        let program = code.and_then(|code| code.compile(Instant::now() + LOAD_TIME_MAX));
-        let program = program.map_err(|why| config.error(&key, why))?;
-        Ok(Arc::new(Function::new(sha256, name, program, workers)))
+        compile(wanted, functions).map_err(|why| config.error(&key, why))
     });
     each.collect()
+}
+
+/// One that is installed already and has not changed stays as it is.
+fn compile(wanted: &InstalledFunction, functions: &Functions) -> Result<Arc<Function>, String> {
+    let object = wanted.object()?;
+    let (sha256, name) = (Sha256::digest(&object).into(), Some(wanted.name.clone()));
+    if let Some(same) =
+        functions.installed.lock().iter().find(|it| it.sha256 == sha256 && it.name == name)
+    {
+        return Ok(Arc::clone(same));
+    }
+    let code = Code::link(&object, ENTRY_SYMBOL);
+    let program = code.and_then(|code| code.compile(Instant::now() + LOAD_TIME_MAX));
+    Ok(Arc::new(Function::new(
+        sha256,
+        name,
+        program.map_err(|why| why.to_string())?,
+        functions.meters_of(&wanted.name),
+    )))
+}
+
+/// Adds the deployed functions, each in place of any of its name. Says why if one cannot be had.
+pub(crate) fn add_deployed(
+    list: &mut Vec<Arc<Function>>,
+    deployed: &Deployed,
+    functions: &Functions,
+) -> Option<String> {
+    let mut first_error = None;
+    for wanted in deployed.functions() {
+        let compiled = compile(&wanted, functions).map_err(|why| {
+            tracing::error!("deployed function {}: {why}", wanted.name);
+            first_error.get_or_insert(format!("{}: {why}", wanted.name));
+        });
+        // Hosts go on with what they have.
+        let is_named = |it: &Arc<Function>| it.name.as_ref() == Some(&wanted.name);
+        let old = || functions.installed.lock().iter().find(|it| is_named(it)).cloned();
+        if let Some(function) = compiled.ok().or_else(old) {
+            list.retain(|it| !is_named(it));
+            list.push(function);
+        }
+    }
+    first_error
 }
 
 /// Keeps `functions` in the kernel whenever there is an agent at `socket`, until it is dropped.

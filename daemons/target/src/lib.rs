@@ -14,8 +14,11 @@ mod controller;
 mod driver;
 mod functions;
 mod installed;
+mod installer;
 mod limits;
 mod link;
+mod meters;
+mod monitor;
 mod process;
 mod quota;
 mod registry;
@@ -27,4 +30,5 @@ mod subsystem;
 mod worker;
 
 pub use downstack_control::target::{Config, Driver};
+pub use monitor::Monitor;
 pub use server::{Error, Target};

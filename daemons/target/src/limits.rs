@@ -19,6 +19,8 @@ pub(crate) const ADDRESS_HANDSHAKES_MAX: usize = 1024;
 /// The most discovery connections, in all and from one IP address. Anyone may make them.
 pub(crate) const DISCOVERY_CONNECTIONS_MAX: usize = 1024;
 pub(crate) const ADDRESS_DISCOVERY_CONNECTIONS_MAX: usize = 64;
+/// The most functions that hosts have sent which are counted by name. The rest are counted together.
+pub(crate) const METERED_FUNCTIONS_MAX: usize = 256;
 /// The most workers that start unless more are configured.
 pub(crate) const WORKERS_DEFAULT_MAX: usize = 4;
 

@@ -52,6 +52,10 @@ impl Registry {
         self.find_function(handle).map(|index| self.functions.remove(index)).is_some()
     }
 
+    pub(crate) fn withdraw(&mut self, gone: &[&Arc<Function>]) {
+        self.functions.retain(|(_, function)| !gone.iter().any(|it| Arc::ptr_eq(it, function)));
+    }
+
     #[inline]
     pub(crate) fn find_function(&self, handle: u32) -> Option<usize> {
         self.functions.binary_search_by_key(&handle, |(handle, _)| *handle).ok()

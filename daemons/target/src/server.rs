@@ -17,7 +17,8 @@ use tokio::sync::{Notify, Semaphore};
 use tokio::task::JoinHandle;
 
 use crate::catalog::{self, Catalog, Listener};
-use crate::functions::{Function, Functions};
+use crate::functions::Functions;
+use crate::installer::Installer;
 use crate::limits::{
     ADDRESS_DISCOVERY_CONNECTIONS_MAX, ADDRESS_HANDSHAKES_MAX, CONNECTIONS_MAX,
     DISCOVERY_CONNECTIONS_MAX, DRAIN_TIME_MAX, EXTENTS_MAX, HOST_CONNECTIONS_MAX, IDLE_TIME,
@@ -26,7 +27,7 @@ use crate::limits::{
 use crate::quota::Quota;
 use crate::subsystem::{Settings, Subsystem};
 use crate::worker::Workers;
-use crate::{accept, installed, process};
+use crate::{Monitor, accept, installed, process};
 
 const BACKLOG: u32 = 1024;
 /// Threads for compiling, authenticating and flushing.
@@ -56,6 +57,8 @@ pub(crate) struct Shared {
     discovery: Arc<Subsystem>,
     pub(crate) workers: Workers,
     pub(crate) functions: Functions,
+    /// The folder of deployments, and why one of them is not in effect.
+    pub(crate) deployments: Mutex<(Option<PathBuf>, Option<String>)>,
     pub(crate) in_capsule_bytes: u32,
     pub(crate) started: Instant,
     pub(crate) connections: Quota<()>,
@@ -127,8 +130,7 @@ pub struct Target {
     runtime: Option<Runtime>,
     /// By configured address.
     acceptors: BTreeMap<SocketAddr, JoinHandle<()>>,
-    /// The task that follows the agent, and its socket.
-    agent: Option<(JoinHandle<()>, PathBuf)>,
+    installer: Installer,
     driver: Driver,
     fixed: Fixed,
 }
@@ -141,7 +143,7 @@ impl Target {
     /// creates, locks and binds nothing, so it can run beside a live target.
     pub fn check(config: &Config) -> Result<(), Error> {
         catalog::plan(config, &Catalog::default())?;
-        Ok(installed::prepare(config, &[], 0).map(drop)?)
+        Ok(installed::prepare(config, &Functions::new(0)).map(drop)?)
     }
 
     /// Opens the disks and starts to listen.
@@ -169,6 +171,7 @@ impl Target {
             )),
             workers,
             functions: Functions::new(count),
+            deployments: Mutex::default(),
             in_capsule_bytes: config
                 .in_capsule_size
                 .map_or(IN_CAPSULE_BYTES_DEFAULT, |size| size.0 as u32),
@@ -193,7 +196,7 @@ impl Target {
             shared,
             runtime: Some(runtime),
             acceptors: BTreeMap::new(),
-            agent: None,
+            installer: Installer::default(),
             driver,
             fixed,
         };
@@ -215,8 +218,7 @@ impl Target {
         }
         let current = self.shared.catalog();
         let planned = catalog::plan(config, &current)?;
-        let functions = self.shared.functions.installed.lock().clone();
-        let functions = installed::prepare(config, &functions, self.shared.workers.count())?;
+        let functions = installed::prepare(config, &self.shared.functions)?;
         let runtime = self.runtime.as_ref().expect("only stopping takes the runtime");
         let (listeners, sockets) = bind_all(config, &current, runtime)?;
         let settings = catalog::open(config, planned, &current, self.shared.workers.count())?;
@@ -248,25 +250,21 @@ impl Target {
                 removed.disk.sync().inspect_err(|error| tracing::error!(uuid = %removed.uuid, "cannot flush a removed namespace: {error}"))
             });
         }
-        self.install(functions, config.function_socket_or_default());
+        self.installer.configure(config, functions, &self.shared, runtime);
         Ok(())
     }
 
-    /// A controller keeps the functions that it has found, until it releases them.
-    fn install(&mut self, functions: Vec<Arc<Function>>, socket: PathBuf) {
+    /// Takes up any change in the folder that the configuration's `deployed` names. The daemon calls
+    /// this every second.
+    pub fn follow_deployments(&mut self) {
         let runtime = self.runtime.as_ref().expect("only stopping takes the runtime");
-        let old =
-            std::mem::replace(&mut *self.shared.functions.installed.lock(), functions.clone());
-        let is_same = old.iter().map(Arc::as_ptr).eq(functions.iter().map(Arc::as_ptr));
-        if let Some((task, _)) = self.agent.take_if(|(_, old)| !is_same || *old != socket) {
-            task.abort();
-            drop(runtime.block_on(task));
-        }
-        if self.agent.is_none() && !functions.is_empty() {
-            let follow =
-                installed::follow_agent(socket.clone(), functions, self.shared.workers.count());
-            self.agent = Some((runtime.spawn(follow), socket));
-        }
+        self.installer.follow_deployments(&self.shared, runtime);
+    }
+
+    /// What reports on it, from any thread.
+    pub fn monitor(&self) -> Monitor {
+        let runtime = self.runtime.as_ref().expect("only stopping takes the runtime");
+        Monitor::new(&self.shared, runtime.handle().clone(), self.driver)
     }
 
     /// Where it listens, in the configuration's order.

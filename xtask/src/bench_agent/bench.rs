@@ -15,6 +15,8 @@ use crate::bench_sim::median;
 use crate::shell::{Run, target_dir};
 
 pub(super) const MIB: u64 = 1 << 20;
+/// In place of a policy, it has the kernel's run recorded in the file of this name.
+pub(super) const RECORDING: &str = "recording";
 const START_TRIES_MAX: u32 = 600;
 const START_RETRY: Duration = Duration::from_millis(100);
 
@@ -22,12 +24,17 @@ pub(super) struct Bench {
     pub(super) folder: PathBuf,
     parent: Option<String>,
     shrink: u64,
+    _temporary: Option<tempfile::TempDir>,
 }
 
 /// What is not measured is NaN.
 #[derive(Clone, Copy)]
 pub(super) struct Figures {
     pub(super) bytes: f64,
+    /// From the start, where `bytes` may leave out a time of learning.
+    pub(super) whole_bytes: f64,
+    /// Those of `auto`.
+    pub(super) switches: f64,
     pub(super) seconds: f64,
     pub(super) ops_per_second: f64,
     pub(super) p99_us: f64,
@@ -53,13 +60,19 @@ pub(super) fn program(name: &str) -> PathBuf {
 }
 
 impl Bench {
-    pub(super) fn new(folder: &Path, parent: Option<String>, shrink: u64) -> Result<Self> {
+    pub(super) fn new(
+        folder: Option<PathBuf>,
+        parent: Option<String>,
+        shrink: u64,
+    ) -> Result<Self> {
+        let _temporary = folder.is_none().then(|| tempfile::tempdir_in("/var/tmp")).transpose()?;
+        let folder = &folder.or(_temporary.as_ref().map(|it| it.path().into())).unwrap_or_default();
         if !folder.exists() || fs::read_dir(folder)?.next().is_none() {
             fs::create_dir_all(folder)?;
             // PostgreSQL does not run as root.
             fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
         }
-        Ok(Self { folder: folder.canonicalize()?, parent, shrink: shrink.max(1) })
+        Ok(Self { folder: folder.canonicalize()?, parent, shrink: shrink.max(1), _temporary })
     }
 
     pub(super) fn scaled(&self, count: u64) -> u64 {
@@ -91,16 +104,12 @@ impl Bench {
         script: &str,
     ) -> Result<Running> {
         let (mut run, summary) = (self.downstack(), tempfile::NamedTempFile::new()?);
-        run.args([
-            "run",
-            "--policy",
-            policy,
-            "--memory",
-            &(self.scaled(limit_mib) * MIB).to_string(),
-        ]);
-        run.args(self.parent.iter().flat_map(|it| ["--parent", it]))
-            .arg("--summary")
-            .arg(summary.path());
+        match policy {
+            RECORDING => run.args(["record", "--force", "--output", RECORDING]),
+            _ => run.args(["run", "--policy", policy, "--summary"]).arg(summary.path()),
+        };
+        run.args(["--memory", &(self.scaled(limit_mib) * MIB).to_string()]);
+        run.args(self.parent.iter().flat_map(|it| ["--parent", it]));
         run.args(flags).args(["--", "sh", "-ec", &format!("echo $DOWNSTACK_CGROUP; {script}")]);
         let mut child =
             run.arg(program("workload")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
@@ -110,7 +119,7 @@ impl Bench {
         Ok(running)
     }
 
-    fn downstack(&self) -> Command {
+    pub(super) fn downstack(&self) -> Command {
         let mut command = Command::new(program("downstack"));
         command.current_dir(&self.folder).env("DOWNSTACK_AGENT_SOCKET", "agent.sock");
         command
@@ -157,11 +166,14 @@ impl Running {
         drop(self.child.stdin.take());
         let output = std::io::read_to_string(self.output)?;
         ensure!(self.child.wait()?.success(), "the command has failed: {output}");
-        let summary: Value = serde_json::from_reader(&self.summary)?;
+        // A recording has none.
+        let summary: Value = serde_json::from_reader(&self.summary).unwrap_or_default();
         let of_agent =
             |key| if summary["status"].is_null() { f64::NAN } else { number(&summary[key]) };
         let figures = Figures {
             bytes: number(&summary["bytes_read"]),
+            whole_bytes: number(&summary["bytes_read"]),
+            switches: number(&summary["status"]["auto"]["switches"]),
             seconds: number(&summary["seconds"]),
             ops_per_second: f64::NAN,
             p99_us: f64::NAN,
@@ -232,6 +244,8 @@ impl Figures {
         let of = |figure: fn(&Self) -> f64| median(runs.iter().map(figure));
         Self {
             bytes: of(|it| it.bytes),
+            whole_bytes: of(|it| it.whole_bytes),
+            switches: of(|it| it.switches),
             seconds: of(|it| it.seconds),
             ops_per_second: of(|it| it.ops_per_second),
             p99_us: of(|it| it.p99_us),

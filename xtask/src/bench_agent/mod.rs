@@ -3,6 +3,7 @@
 mod bench;
 mod patterns;
 mod services;
+pub(crate) mod tuning;
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -33,6 +34,10 @@ enum Case {
     GetScan,
     /// Uniform reads of a file of which half fits
     Uniform,
+    /// Reads that favour what was read last
+    Recent,
+    /// Zipf reads, then a loop, then Zipf reads again
+    Change,
     /// The loop and the Zipf reads at once, in two cgroups with one agent
     Two,
     /// Reads that all hit, for what the access probe costs
@@ -94,7 +99,8 @@ impl Case {
             Self::Zipf => &["s3fifo", "lfu"],
             Self::GetScan => &["get-scan"],
             Self::Two => &["mru+s3fifo"],
-            Self::Warm | Self::Writer | Self::Uniform | Self::Cached => &["s3fifo"],
+            Self::Warm | Self::Writer | Self::Uniform | Self::Recent | Self::Cached => &["s3fifo"],
+            Self::Change => &["s3fifo", "mru"],
             Self::Pgbench => &["s3fifo", "get-scan"],
             Self::RocksRead => &["lfu", "s3fifo", "lhd"],
             Self::RocksWrite => &["s3fifo", "s3fifo:filter=1"],
@@ -112,6 +118,8 @@ impl Case {
             Self::Writer => patterns::zipf(bench, policy, Some("write")),
             Self::GetScan => patterns::zipf(bench, policy, Some("scan")),
             Self::Uniform => patterns::uniform(bench, policy),
+            Self::Recent => patterns::recent(bench, policy),
+            Self::Change => patterns::change(bench, policy),
             Self::Cached => patterns::cached(bench, policy),
             Self::PgScan => services::pg_scan(bench, policy),
             Self::Pgbench => services::pgbench(bench, policy),
@@ -131,12 +139,7 @@ impl Args {
         if self.guest {
             return self.run_in_guest();
         }
-        let temporary =
-            self.folder.is_none().then(|| tempfile::tempdir_in("/var/tmp")).transpose()?;
-        let folder =
-            self.folder.iter().map(PathBuf::as_path).chain(temporary.as_ref().map(|it| it.path()));
-        let bench =
-            Bench::new(&folder.collect::<PathBuf>(), self.parent, self.shrink.unwrap_or(1))?;
+        let bench = Bench::new(self.folder, self.parent, self.shrink.unwrap_or(1))?;
         println!(
             "| Case | Policy | MiB read | Against the kernel | Seconds | Ops/s, p99 µs | Policy's evictions | Agent's CPU, s | Its heap, maps, MiB |"
         );

@@ -97,6 +97,25 @@ pub(super) fn uniform(bench: &Bench, policy: &str) -> Result<Figures> {
     running.finish_with(&answer, None)
 }
 
+/// What was read last is most likely to be read next, which suits the kernel.
+pub(super) fn recent(bench: &Bench, policy: &str) -> Result<Figures> {
+    cold_file(bench, "zipf", ZIPF_SIZE)?;
+    let mut running = bench.start(policy, ZIPF_LIMIT, &[], WORKLOAD)?;
+    let words = format!("recent zipf {}", bench.scaled(ZIPF_LIMIT) * MIB / 4);
+    let answer = reads(bench, &mut running, &words, 0)?;
+    running.finish_with(&answer, None)
+}
+
+pub(super) fn change(bench: &Bench, policy: &str) -> Result<Figures> {
+    cold_file(bench, "zipf", ZIPF_SIZE)?;
+    cold_file(bench, "short-loop", ZIPF_LIMIT * LOOP_SIZE / LOOP_LIMIT)?;
+    let mut running = bench.start(policy, ZIPF_LIMIT, &[], WORKLOAD)?;
+    reads(bench, &mut running, "zipf zipf", 0)?;
+    running.step("scan short-loop 20")?;
+    reads(bench, &mut running, "zipf zipf", 0)?;
+    Ok(running.finish()?.0)
+}
+
 pub(super) fn two(bench: &Bench, policies: &str) -> Result<Vec<Figures>> {
     cold_file(bench, "zipf", ZIPF_SIZE)?;
     cold_file(bench, "loop", LOOP_SIZE)?;

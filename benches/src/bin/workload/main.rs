@@ -33,6 +33,8 @@ enum Step {
     Zipf { file: PathBuf, reads: u64 },
     /// Read single pages at random
     Uniform { file: PathBuf, reads: u64 },
+    /// Move through a file, a page for every four reads, and read behind that at this mean distance
+    Recent { file: PathBuf, distance: Size, reads: u64 },
     /// Write a file, and leave it dirty
     Write { file: PathBuf, size: Size },
     /// Map a file, touch each page, and keep it mapped
@@ -74,6 +76,9 @@ impl Workload {
             Step::Zipf { file, reads } => return reads::zipf(&file, reads, self.seed, between),
             Step::Uniform { file, reads } => {
                 return reads::uniform(&file, reads, self.seed, between);
+            }
+            Step::Recent { file, distance, reads } => {
+                return reads::recent(&file, distance, reads, self.seed, between);
             }
             Step::Write { file, size } => {
                 let (mut file, chunk) = (File::create(file)?, vec![1; CHUNK_BYTES]);

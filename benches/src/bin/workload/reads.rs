@@ -7,13 +7,14 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use downstack_control::Size;
 use rand::{RngExt, SeedableRng};
-use rand_distr::Zipf;
+use rand_distr::{Exp1, Zipf};
 use rand_xoshiro::Xoshiro256PlusPlus as Random;
 use rustix::fs::{Advice, fadvise};
 
 pub(crate) const PAGE_BYTES: usize = 4096;
 pub(crate) const CHUNK_BYTES: usize = 128 << 10;
 const ZIPF_EXPONENT: f64 = 0.99;
+const READS_PER_NEW_PAGE: u64 = 4;
 /// A prime above any number of pages, so multiplying by it only reorders them.
 const SCATTER: u64 = 2_654_435_761;
 
@@ -53,6 +54,22 @@ pub(crate) fn uniform(
 ) -> Result<u64> {
     let ((file, pages), mut random) = (open(path)?, Random::seed_from_u64(seed));
     pages_of(&file, reads, || random.random_range(0..pages), between)
+}
+
+pub(crate) fn recent(
+    path: &Path,
+    distance: Size,
+    reads: u64,
+    seed: u64,
+    between: impl Fn(u64) -> Result<()>,
+) -> Result<u64> {
+    let ((file, pages), mut random, mut done) = (open(path)?, Random::seed_from_u64(seed), 0);
+    let next = || {
+        done += 1;
+        let behind = random.sample::<f64, _>(Exp1) * distance.0 as f64 / PAGE_BYTES as f64;
+        (done / READS_PER_NEW_PAGE + pages - behind as u64 % pages) % pages
+    };
+    pages_of(&file, reads, next, between)
 }
 
 /// With no readahead, so that each miss fetches one page.

@@ -2,7 +2,6 @@
 
 pub(crate) mod run;
 pub(crate) mod set;
-pub(crate) mod status;
 
 use std::path::PathBuf;
 
@@ -17,7 +16,7 @@ pub(crate) struct Socket {
 }
 
 impl Socket {
-    fn status(&self) -> Result<Status> {
+    pub(crate) fn status(&self) -> Result<Status> {
         let Response::Status(status) = self.ask(&Request::Status)? else { bail!(UNEXPECTED) };
         Ok(status)
     }
@@ -37,10 +36,3 @@ impl Socket {
 }
 
 const UNEXPECTED: &str = "the agent answered another question";
-
-/// Whoever makes a cgroup names it, so the name must not be able to drive a terminal.
-fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() })
-        .collect()
-}

@@ -6,9 +6,9 @@ use anyhow::{Result, bail};
 use downstack_control::agent::{ClassRule, Request, Selector, Settings, State};
 use downstack_control::{Size, Spec};
 
-use super::{Socket, printable};
+use super::Socket;
 use crate::Verdict;
-use crate::output::{Output, note};
+use crate::output::{Output, note, printable};
 
 /// How long `set` waits for the verifier, and how often it asks.
 const LOAD_WAIT_MAX: Duration = Duration::from_secs(60);
@@ -16,7 +16,7 @@ const LOAD_POLL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 pub(crate) struct Set {
-    /// A cgroup's path, or a systemd unit; with * and ? if wanted
+    /// A cgroup's path, a systemd unit or pod:NAMESPACE/NAME; with * and ? if wanted
     cgroup: Selector,
     /// A policy from `policy list`, or the path of an object, with any parameters
     policy: Spec,
@@ -35,7 +35,7 @@ pub(crate) struct Set {
 
 #[derive(clap::Args)]
 pub(crate) struct Unset {
-    /// A cgroup's path, or a systemd unit; with * and ? if wanted
+    /// A cgroup's path, a systemd unit or pod:NAMESPACE/NAME; with * and ? if wanted
     cgroup: Selector,
     #[command(flatten)]
     socket: Socket,
@@ -57,7 +57,7 @@ impl Set {
             }
             std::thread::sleep(LOAD_POLL);
         };
-        let lines: Vec<_> = cgroups.iter().map(super::status::headline).collect();
+        let lines: Vec<_> = cgroups.iter().map(crate::status::headline).collect();
         if let Some(at) = cgroups.iter().position(|it| it.state == State::Failed) {
             bail!("{}", lines[at]);
         }

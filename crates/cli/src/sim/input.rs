@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use downstack_control::agent::ClassRule;
 use downstack_control::{Size, Spec};
 use downstack_sim::{Column, Format, ReadOptions, Trace};
 
@@ -24,9 +25,9 @@ pub(crate) struct Flags {
     trace: Option<PathBuf>,
     /// Make one up: zipf, uniform, loop, ycsb-a to ycsb-f or get-scan, with settings as in
     /// zipf:pages=1e5:accesses=1e6:theta=0.99:seed=1
-    #[arg(long, value_name = "WORKLOAD", conflicts_with_all = ["format", "layout", "no_split"])]
+    #[arg(long, value_name = "WORKLOAD", conflicts_with_all = ["format", "layout", "no_split", "class"])]
     generate: Option<Spec>,
-    /// txt, csv, arc, cache2k, oracle-general, vscsi, twitter or msr [default: recognised]
+    /// txt, csv, arc, cache2k, oracle-general, vscsi, twitter, msr or downstack [default: recognised]
     #[arg(long, help_heading = READING)]
     format: Option<Format>,
     /// The size of a page, for block requests and for --size
@@ -41,6 +42,9 @@ pub(crate) struct Flags {
     /// Stop after this many accesses
     #[arg(long, value_name = "N", value_parser = limit, help_heading = READING)]
     limit: Option<u64>,
+    /// Give a recording's work other classes: 1=thread:NAME or 1=file:PATH. May be repeated
+    #[arg(long, value_name = "RULE", help_heading = READING)]
+    class: Vec<ClassRule>,
     #[command(flatten)]
     layout: Layout,
 }
@@ -126,6 +130,7 @@ impl Flags {
         options.offset_unit = layout.offset_unit.map(|size| size.0);
         (options.size_column, options.volume_columns) = (layout.size_column, layout.volume_column);
         (options.op_column, options.class_column) = (layout.op_column, layout.class_column);
+        options.classes = self.class;
         options.check()?;
 
         let (name, origin) = match (self.generate, self.trace.unwrap_or_default()) {
@@ -166,8 +171,8 @@ impl Input {
                 io::copy(&mut progress.bar.wrap_read(&*file), &mut copy)?;
                 copy.rewind().map(|()| copy)
             });
-            *file = copied
-                .context("these sizes need the trace twice, and it cannot be copied to $TMPDIR")?;
+            *file =
+                copied.context("the trace is needed twice, and it cannot be copied to $TMPDIR")?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ mod input;
 mod report;
 mod save;
 pub(crate) mod trace;
+pub(crate) mod tune;
 
 use std::path::PathBuf;
 

@@ -157,7 +157,7 @@ async fn push(
     let names = names.ok_or(Error::PushdownUnsupported)?;
     loop {
         let data = push_down(&link.session, function, &names, &progress).await;
-        if progress.take_reply(&data.map_err(|error| note_withdrawal(&link.session, error))?)? {
+        if progress.take_outcome(data.map_err(|error| note_withdrawal(&link.session, error)))? {
             return Ok(progress.answer);
         }
     }

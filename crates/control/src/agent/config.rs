@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use super::pods::Kubelet;
 use super::protocol::DEFAULT_SOCKET;
 use super::select::Selector;
 use super::settings::{ClassRule, Pattern, Settings};
 use crate::source::Source;
-use crate::{ConfigError, InstalledFunction, Size, Spec, function};
+use crate::{ConfigError, InstalledFunction, Metrics, Size, Spec, deployed, function};
 
 /// The most cgroups that one agent manages, and the most rules that it has.
 pub const CGROUPS_MAX: usize = 1024;
@@ -29,6 +30,12 @@ pub struct Config {
     pub function_socket: PathBuf,
     /// The name or number of the one user besides root who may have them.
     pub target_user: Option<String>,
+    /// Where it serves its metrics; 127.0.0.1:9421 by default.
+    pub metrics: Option<Metrics>,
+    /// The folder of deployed policies and functions.
+    pub deployed: PathBuf,
+    /// Where pods are found.
+    pub kubelet: Kubelet,
 }
 
 /// Some cgroups, and what each of them gets.
@@ -51,6 +58,10 @@ struct Written {
     function: Vec<InstalledFunction>,
     function_socket: Option<PathBuf>,
     target_user: Option<String>,
+    metrics: Option<Metrics>,
+    deployed: Option<PathBuf>,
+    #[serde(default)]
+    kubelet: Kubelet,
 }
 
 #[derive(Deserialize)]
@@ -58,6 +69,7 @@ struct Written {
 struct WrittenRule {
     path: Option<Pattern>,
     unit: Option<Pattern>,
+    pod: Option<Pattern>,
     policy: Spec,
     budget: Option<Size>,
     #[serde(default)]
@@ -81,21 +93,8 @@ impl Config {
         let mut rules: Vec<Rule> = Vec::new();
         for (at, rule) in written.cgroup.into_iter().enumerate() {
             let fail = |key: &str, why: &str| source.error(&format!("cgroup[{at}].{key}"), why);
-            let WrittenRule { path, unit, policy, budget, count_hits, class: classes } = rule;
-            let (key, cgroups) = match (path, unit) {
-                (Some(path), None) if path.as_str().contains("**") => {
-                    return Err(fail(
-                        "path",
-                        "write one * for each level; a policy covers those below",
-                    ));
-                }
-                (Some(path), None) => ("path", Selector::Path(path)),
-                (None, Some(unit)) if unit.as_str().contains('/') => {
-                    return Err(fail("unit", "a unit's name has no /; for a path, write `path`"));
-                }
-                (None, Some(unit)) => ("unit", Selector::Unit(unit)),
-                _ => return Err(fail("path", "a cgroup needs a `path` or a `unit`, and not both")),
-            };
+            let WrittenRule { path, unit, pod, policy, budget, count_hits, class: classes } = rule;
+            let (key, cgroups) = selector(path, unit, pod).map_err(|(key, why)| fail(key, &why))?;
             if rules.iter().any(|earlier| earlier.cgroups.is_same(&cgroups)) {
                 return Err(fail(key, &format!("{cgroups} has been given a policy above")));
             }
@@ -119,6 +118,41 @@ impl Config {
         let function_socket =
             folder.join(written.function_socket.unwrap_or(function::DEFAULT_SOCKET.into()));
         function::check(&functions, Some(&function_socket), &source)?;
-        Ok(Self { socket, rules, functions, function_socket, target_user: written.target_user })
+        let Written { target_user, metrics, deployed, mut kubelet, .. } = written;
+        kubelet.pod_logs = folder.join(kubelet.pod_logs);
+        let deployed =
+            folder.join(deployed.unwrap_or(deployed::DEFAULT_FOLDER.into())).components().collect();
+        Ok(Self {
+            socket,
+            rules,
+            functions,
+            function_socket,
+            target_user,
+            metrics,
+            deployed,
+            kubelet,
+        })
+    }
+}
+
+/// Both the selector and an error come with their key.
+fn selector(
+    path: Option<Pattern>,
+    unit: Option<Pattern>,
+    pod: Option<Pattern>,
+) -> Result<(&'static str, Selector), (&'static str, String)> {
+    match (path, unit, pod) {
+        (Some(path), None, None) if path.as_str().contains("**") => {
+            Err(("path", "write one * for each level; a policy covers those below".into()))
+        }
+        (Some(path), None, None) => Ok(("path", Selector::Path(path))),
+        (None, Some(unit), None) if unit.as_str().contains('/') => {
+            Err(("unit", "a unit's name has no /; for a path, write `path`".into()))
+        }
+        (None, Some(unit), None) => Ok(("unit", Selector::Unit(unit))),
+        (None, None, Some(pod)) => {
+            Selector::pod(pod).map(|it| ("pod", it)).map_err(|why| ("pod", why))
+        }
+        _ => Err(("path", "a cgroup needs a `path` or a `unit` or a `pod`, and only one".into())),
     }
 }

@@ -4,6 +4,7 @@
 mod cgroup;
 mod config;
 mod mounts;
+mod pods;
 mod protocol;
 mod select;
 mod settings;
@@ -17,9 +18,10 @@ pub use self::{
 };
 pub use self::{
     config::{CGROUPS_MAX, Config, Rule},
+    pods::Kubelet,
     protocol::{
-        AskError, CgroupStatus, DEFAULT_SOCKET, MESSAGE_BYTES_MAX, Memory, Request, Response,
-        State, Status, Totals, ask,
+        AskError, AutoStatus, CgroupStatus, DEFAULT_SOCKET, MESSAGE_BYTES_MAX, Memory, Request,
+        Response, Standing, State, Status, Totals, ask,
     },
     select::Selector,
     settings::{ClassRule, Pattern, Settings},

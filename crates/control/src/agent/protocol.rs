@@ -1,9 +1,8 @@
 //! The control socket: a connection carries one line of JSON each way.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::os::unix::net::UnixStream;
+use std::fmt;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,9 +12,8 @@ use crate::Spec;
 
 /// Where the agent listens, unless its configuration says.
 pub const DEFAULT_SOCKET: &str = "/run/downstack/agent.sock";
-/// The longest line.
+/// The longest request.
 pub const MESSAGE_BYTES_MAX: u64 = 8 << 20;
-const ANSWER_WAIT_MAX: Duration = Duration::from_secs(60);
 
 /// What a client asks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,6 +61,9 @@ pub struct Status {
     pub cgroups: Vec<CgroupStatus>,
     /// The rules that name no cgroup now.
     pub unmatched: Vec<Selector>,
+    /// The folder of deployments that it follows.
+    #[serde(default)]
+    pub deployed: Option<PathBuf>,
 }
 
 /// The state of a cgroup.
@@ -91,9 +92,43 @@ pub struct CgroupStatus {
     pub headroom_bytes: u64,
     /// The size of the policy's maps.
     pub map_bytes: u64,
+    /// For the policy `auto`, while it runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub auto: Option<AutoStatus>,
     /// What has happened since it was given this policy.
     #[serde(flatten)]
     pub totals: Totals,
+}
+
+/// What the policy `auto` has found.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AutoStatus {
+    /// A policy, or `kernel`.
+    pub leader: String,
+    /// How often that has changed.
+    pub switches: u64,
+    /// The fewest misses first. There are none until reads have been seen.
+    pub standings: Vec<Standing>,
+}
+
+/// How one of `auto`'s candidates is doing in its simulation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Standing {
+    /// A policy, or `kernel`.
+    pub policy: String,
+    /// Of recent reads.
+    pub miss_ratio: f64,
+    /// Its lead, as a share of the one with which it would take over.
+    pub progress: f64,
+}
+
+impl Standing {
+    #[doc(hidden)]
+    pub fn new(policy: String, miss_ratio: f64, progress: f64) -> Self {
+        Self { policy, miss_ratio, progress }
+    }
 }
 
 /// Who evicts a cgroup's page cache.
@@ -191,16 +226,7 @@ pub enum AskError {
 
 /// Asks the agent that listens at `socket`.
 pub fn ask(socket: &Path, request: &Request) -> Result<Response, AskError> {
-    let exchange = || {
-        let mut stream = UnixStream::connect(socket)?;
-        stream.set_read_timeout(Some(ANSWER_WAIT_MAX))?;
-        stream.set_write_timeout(Some(ANSWER_WAIT_MAX))?;
-        stream.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
-        let mut line = String::new();
-        BufReader::new(stream.take(MESSAGE_BYTES_MAX)).read_line(&mut line)?;
-        Ok(serde_json::from_str(&line)?)
-    };
-    exchange().map_err(|error: io::Error| match error.kind() {
+    crate::daemon::exchange(socket, request).map_err(|error| match error.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => AskError::NotRunning(socket.into()),
         ErrorKind::PermissionDenied => AskError::NotRoot(socket.into()),
         ErrorKind::WouldBlock => AskError::Other(socket.into(), ErrorKind::TimedOut.into()),

@@ -7,6 +7,7 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::{Cgroup, Hierarchy, subfolders};
+use super::pods::{self, Kubelet};
 use super::settings::Pattern;
 
 /// The kinds of systemd unit that have a cgroup.
@@ -21,9 +22,20 @@ pub enum Selector {
     Path(Pattern),
     /// By the name of a unit of the system's systemd. With no suffix it is a service.
     Unit(Pattern),
+    /// The containers of Kubernetes pods, by `NAMESPACE/NAME`.
+    Pod(Pattern),
 }
 
 impl Selector {
+    pub(super) fn pod(pattern: Pattern) -> Result<Self, String> {
+        match Vec::from_iter(pattern.as_str().split('/'))[..] {
+            [namespace, name] if !namespace.is_empty() && !name.is_empty() => {
+                Ok(Self::Pod(pattern))
+            }
+            _ => Err("write a pod as NAMESPACE/NAME, with * and ? if wanted".into()),
+        }
+    }
+
     /// Whether they differ only in how a path is spelt.
     #[doc(hidden)]
     pub fn is_same(&self, other: &Self) -> bool {
@@ -35,8 +47,9 @@ impl Selector {
 
     /// Those that exist now, in order.
     #[doc(hidden)]
-    pub fn find(&self, hierarchy: &Hierarchy) -> Vec<Cgroup> {
+    pub fn find(&self, hierarchy: &Hierarchy, kubelet: &Kubelet) -> Vec<Cgroup> {
         let mut folders = match self {
+            Self::Pod(pattern) => pods::find(hierarchy, kubelet, pattern),
             Self::Path(pattern) => by_path(hierarchy, pattern),
             Self::Unit(pattern) => by_unit(hierarchy, pattern),
         };
@@ -76,16 +89,18 @@ fn by_unit(hierarchy: &Hierarchy, pattern: &Pattern) -> Vec<PathBuf> {
     found
 }
 
-fn last_name(folder: &Path) -> String {
+pub(super) fn last_name(folder: &Path) -> String {
     folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// A path if it has a `/`, and otherwise a unit.
+/// A pod after `pod:`, or else a path if it has a `/`, and otherwise a unit.
 impl FromStr for Selector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if text.starts_with('.') {
+        if let Some(pod) = text.strip_prefix("pod:").filter(|it| it.contains('/')) {
+            return Self::pod(pod.parse()?);
+        } else if text.starts_with('.') {
             return Err(
                 "a cgroup's path starts from the root, and not from the current folder".into()
             );
@@ -99,6 +114,7 @@ impl fmt::Display for Selector {
         match self {
             Self::Path(pattern) => write!(f, "the path {:?}", pattern.as_str()),
             Self::Unit(pattern) => write!(f, "the unit {:?}", pattern.as_str()),
+            Self::Pod(pattern) => write!(f, "the pod {:?}", pattern.as_str()),
         }
     }
 }

@@ -72,18 +72,22 @@ impl Cgroup {
 
     /// Itself and its ancestors, where they have a limit that is below the machine's memory.
     pub fn levels(&self) -> Vec<Level> {
+        let machine = machine_bytes();
+        let level = |cgroup: Self| Some(Level { limit: cgroup.limit_below(machine)?, cgroup });
+        std::iter::once(self.clone()).chain(self.ancestors()).filter_map(level).collect()
+    }
+
+    pub(super) fn own_limit(&self) -> Option<u64> {
+        self.limit_below(machine_bytes())
+    }
+
+    fn limit_below(&self, bytes: u64) -> Option<u64> {
         let names: &[&str] = match self.hierarchy.is_v2 {
             true => &["memory.high", "memory.max"],
             false => &["memory.limit_in_bytes"],
         };
-        let machine = machine_bytes().unwrap_or(u64::MAX >> 2);
-        let level = |cgroup: Self| {
-            let read =
-                |name| fs::read_to_string(cgroup.folder().join(name)).ok()?.trim().parse().ok();
-            let limit = names.iter().filter_map(read).min().filter(|&limit| limit < machine)?;
-            Some(Level { limit, cgroup })
-        };
-        std::iter::once(self.clone()).chain(self.ancestors()).filter_map(level).collect()
+        let read = |name| fs::read_to_string(self.folder().join(name)).ok()?.trim().parse().ok();
+        names.iter().filter_map(read).min().filter(|&limit| limit < bytes)
     }
 
     /// How many of its processes have been killed for lack of memory.
@@ -120,8 +124,9 @@ impl Cgroup {
 const NO_CONTROLLER: &str =
     "it has no memory controller of its own, which its parent's cgroup.subtree_control gives it";
 
-fn machine_bytes() -> Option<u64> {
-    Some(field(&fs::read_to_string("/proc/meminfo").ok()?, "MemTotal:")? << 10)
+fn machine_bytes() -> u64 {
+    let kib = fs::read_to_string("/proc/meminfo").ok().and_then(|it| field(&it, "MemTotal:"));
+    kib.map_or(u64::MAX >> 2, |kib| kib << 10)
 }
 
 fn field(text: &str, name: &str) -> Option<u64> {

@@ -1,6 +1,7 @@
 //! The configuration of `downstack-target`. docs/target.md is its reference.
 
 mod check;
+mod status;
 mod text;
 
 use std::fmt;
@@ -12,8 +13,11 @@ use downstack_nvme::auth::{Group, Hash, Secret};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+pub use self::status::{
+    Commands, DEFAULT_SOCKET, FunctionStatus, Histogram, NamespaceStatus, Request, Response, Status,
+};
 use crate::source::Source;
-use crate::{ConfigError, InstalledFunction, Size, read_secret};
+use crate::{ConfigError, InstalledFunction, Metrics, Size, read_secret};
 
 /// The most workers.
 pub const WORKERS_MAX: usize = 256;
@@ -37,6 +41,12 @@ pub struct Config {
     pub driver: Option<Driver>,
     /// How much data an I/O command may carry in its capsule.
     pub in_capsule_size: Option<Size>,
+    /// The daemon's control socket. By default it is [`DEFAULT_SOCKET`], if that folder exists.
+    pub socket: Option<PathBuf>,
+    /// Where the daemon serves its metrics; 127.0.0.1:9420 by default.
+    pub metrics: Option<Metrics>,
+    /// The folder of deployed functions; /var/lib/downstack/deployed by default, for the daemon.
+    pub deployed: Option<PathBuf>,
     /// Where the agent hands over functions for the kernel engine; /run/downstack/functions.sock by
     /// default.
     pub function_socket: Option<PathBuf>,
@@ -192,7 +202,8 @@ impl Config {
             *path = source.resolve(path);
         }
         let objects = config.functions.iter_mut().flat_map(|it| &mut it.path);
-        objects.chain(&mut config.function_socket).for_each(|path| *path = source.resolve(path));
+        let places = [&mut config.function_socket, &mut config.socket, &mut config.deployed];
+        objects.chain(places.into_iter().flatten()).for_each(|path| *path = source.resolve(path));
         for (index, subsystem) in config.subsystems.iter_mut().enumerate() {
             for (position, host) in subsystem.hosts.iter_mut().enumerate() {
                 host.read_secrets(&source, &format!("subsystem[{index}].host[{position}]"))?;

@@ -147,8 +147,7 @@ impl<'a> Binary<'a> {
         if options.offset_unit.is_some() {
             return Err(Error::Unsuitable(format!("--offset-unit has no effect on {format}")));
         }
-        let has_layout = options.delimiter.is_some() || options.header == Some(true);
-        if options.columns().next().is_some() || options.skip_lines > 0 || has_layout {
+        if options.has_layout() {
             return Err(Error::Unsuitable(format!("{format} has no lines or columns to choose")));
         }
         if options.reads_only && format != Format::Vscsi {

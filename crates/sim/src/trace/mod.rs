@@ -7,6 +7,7 @@ mod names;
 mod open;
 mod options;
 mod recognise;
+mod recorded;
 mod rows;
 mod text;
 
@@ -18,6 +19,7 @@ use downstack_policy::eviction::{Class, Key};
 pub(crate) use self::binary::OracleGeneral;
 pub use self::options::{Format, ReadOptions};
 use crate::Error;
+use crate::recording::Facts;
 
 /// The most pages that one request may span: 4 GiB. A damaged length would otherwise take days.
 const REQUEST_PAGES_MAX: u64 = 1 << 20;
@@ -29,9 +31,34 @@ pub struct Access {
     page: u64,
     file: u32,
     class: Class,
+    pub(crate) effect: Effect,
+    /// An index into a recording's threads.
+    pub(crate) thread: u16,
+}
+
+/// What an [`Access`] does to its page. Only a recording has any but the first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Effect {
+    #[default]
+    Used,
+    /// It enters the cache without a read: it was there at the start, or it has been written.
+    Placed,
+    /// It has been deleted, or its application has dropped it.
+    Dropped,
 }
 
 impl Access {
+    #[inline]
+    pub(crate) fn new(Key { file, page }: Key, class: Class, effect: Effect) -> Self {
+        Self { page, file, class, effect, thread: 0 }
+    }
+
+    /// Whether it can miss. In a recording, pages also come and go without being read.
+    #[inline]
+    pub fn is_counted(&self) -> bool {
+        self.effect == Effect::Used
+    }
+
     /// Which page.
     #[inline]
     pub fn key(&self) -> Key {
@@ -49,6 +76,12 @@ impl Access {
     pub(crate) fn hash(&self) -> u64 {
         xxhash_rust::xxh3::xxh3_64_with_seed(&self.page.to_le_bytes(), self.file.into())
     }
+
+    /// Whether its page is in the sample that has this share of all pages.
+    #[inline]
+    pub(crate) fn is_among(&self, share: f64) -> bool {
+        self.hash() < (share * u64::MAX as f64) as u64
+    }
 }
 
 /// A use of some pages in a row.
@@ -58,6 +91,8 @@ pub(crate) struct Request {
     pub(crate) pages: u32,
     pub(crate) class: Class,
     pub(crate) is_write: bool,
+    pub(crate) effect: Effect,
+    pub(crate) thread: u16,
     /// These are only carried through a conversion. They are 0 if the trace does not say.
     pub(crate) seconds: u32,
     pub(crate) object_bytes: u32,
@@ -81,9 +116,20 @@ impl Request {
         }
     }
 
+    #[inline]
+    fn access(&self, index: u64) -> Access {
+        let Self { first: Key { file, page }, class, effect, thread, .. } = *self;
+        Access { page: page + index, file, class, effect, thread }
+    }
+
     pub(crate) fn accesses(self) -> impl Iterator<Item = Access> {
-        let Self { first: Key { file, page }, class, .. } = self;
-        (0..u64::from(self.pages)).map(move |index| Access { page: page + index, file, class })
+        (0..u64::from(self.pages)).map(move |index| self.access(index))
+    }
+
+    /// How many of its accesses can miss.
+    #[inline]
+    pub(crate) fn counted(&self) -> u64 {
+        if self.effect == Effect::Used { self.pages.into() } else { 0 }
     }
 }
 
@@ -126,6 +172,11 @@ impl Splitter {
 pub(crate) trait Source: Send {
     /// Adds some to `requests`, or none if there are no more.
     fn read(&mut self, requests: &mut Vec<Request>, notes: &mut Vec<String>) -> Result<(), Error>;
+
+    /// What a recording has told so far, besides its accesses.
+    fn facts(&self) -> Option<&Facts> {
+        None
+    }
 }
 
 /// About how many requests a [`Source`] gives at once.
@@ -176,6 +227,12 @@ impl<'a> Trace<'a> {
         &self.notes
     }
 
+    /// For a recording, what it has told so far.
+    #[doc(hidden)]
+    pub fn facts(&self) -> Option<&Facts> {
+        self.source.facts()
+    }
+
     /// Empties `accesses` and fills it with at least `count`, or with all that are left.
     pub fn fill(&mut self, accesses: &mut Vec<Access>, count: usize) -> Result<(), Error> {
         accesses.clear();
@@ -193,15 +250,9 @@ impl<'a> Trace<'a> {
     fn take_single_pages(&mut self, accesses: &mut Vec<Access>, count: usize) {
         let rest = &self.batch[self.taken..];
         let rest = &rest[..self.left.min(rest.len().min(count) as u64) as usize];
-        let is_single = |it: &&Request| it.pages == 1 && !(self.reads_only && it.is_write);
+        let is_single = |it: &&Request| it.counted() == 1 && !(self.reads_only && it.is_write);
         let singles = &rest[..rest.iter().take_while(is_single).count()];
-        accesses.extend(
-            singles.iter().map(|&Request { first: Key { file, page }, class, .. }| Access {
-                page,
-                file,
-                class,
-            }),
-        );
+        accesses.extend(singles.iter().map(|request| request.access(0)));
         self.taken += singles.len();
         self.left -= singles.len() as u64;
     }
@@ -215,6 +266,9 @@ impl<'a> Trace<'a> {
             };
             self.taken += 1;
             if request.pages > 0 && !(self.reads_only && request.is_write) {
+                if request.effect != Effect::Used {
+                    return Ok(Some(request));
+                }
                 let pages = self.left.min(request.pages.into());
                 self.left -= pages;
                 return Ok(Some(Request { pages: pages as u32, ..request }));

@@ -3,9 +3,10 @@
 use std::io::{self, BufReader, Cursor, Read};
 
 use super::binary::{self, Binary};
+use super::recorded::Recorded;
 use super::text::Text;
 use super::{Format, ReadOptions, Source};
-use crate::Error;
+use crate::{Error, recording};
 
 pub(super) type Input<'a> = Box<dyn Read + Send + 'a>;
 
@@ -36,6 +37,12 @@ pub(super) fn open<'a>(
             0,
             format!("this is {what}; unpack it, or pipe it in with - as the trace"),
         ));
+    }
+    if start.starts_with(recording::MAGIC) || options.format == Some(Format::Downstack) {
+        return Ok((Box::new(Recorded::new(input, options, notes)?), Format::Downstack));
+    } else if !options.classes.is_empty() {
+        let problem = "--class needs the names in a recording; other traces have --class-column";
+        return Err(Error::Unsuitable(problem.into()));
     }
     let format = match options.format {
         Some(format) if format.is_binary() => Some(format),

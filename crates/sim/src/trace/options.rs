@@ -2,6 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
+use downstack_control::agent::ClassRule;
 use downstack_text::Column;
 
 use super::Splitter;
@@ -29,9 +30,11 @@ pub enum Format {
     Twitter,
     /// The MSR Cambridge block traces.
     Msr,
+    /// What `downstack record` writes.
+    Downstack,
 }
 
-const NAMES: [(Format, &str); 8] = [
+const NAMES: [(Format, &str); 9] = [
     (Format::Txt, "txt"),
     (Format::Csv, "csv"),
     (Format::Arc, "arc"),
@@ -40,13 +43,15 @@ const NAMES: [(Format, &str); 8] = [
     (Format::Vscsi, "vscsi"),
     (Format::Twitter, "twitter"),
     (Format::Msr, "msr"),
+    (Format::Downstack, "downstack"),
 ];
 
 impl Format {
     /// The format that a file's name suggests, as `w1.oracleGeneral.bin.zst` does.
     pub fn of_name(name: &str) -> Option<Self> {
         let parts = name.rsplit('/').next()?.split('.').skip(1);
-        parts.filter_map(|part| part.parse().ok()).last()
+        // A recording needs no hint.
+        parts.filter_map(|part| part.parse().ok()).filter(|&it| it != Self::Downstack).last()
     }
 
     pub(super) fn is_binary(self) -> bool {
@@ -115,6 +120,8 @@ pub struct ReadOptions {
     pub op_column: Option<Column>,
     /// The column of classes, from 0 to 15.
     pub class_column: Option<Column>,
+    /// For a recording, rules by thread name and path that replace its own classes.
+    pub classes: Vec<ClassRule>,
 }
 
 impl Default for ReadOptions {
@@ -137,6 +144,7 @@ impl Default for ReadOptions {
             volume_columns: Vec::new(),
             op_column: None,
             class_column: None,
+            classes: Vec::new(),
         }
     }
 }
@@ -162,6 +170,13 @@ impl ReadOptions {
     pub(super) fn splitter(&self) -> Result<Splitter, Error> {
         self.check()?;
         Ok(Splitter { page_bytes: self.page_size, splits: self.split })
+    }
+
+    /// Whether any option is one for text.
+    pub(super) fn has_layout(&self) -> bool {
+        let has_lines =
+            self.delimiter.is_some() || self.header == Some(true) || self.skip_lines > 0;
+        has_lines || self.columns().next().is_some()
     }
 
     pub(super) fn columns(&self) -> impl Iterator<Item = &Column> {

@@ -27,8 +27,7 @@ impl Classes {
             self.threads.clear();
         }
         *self.threads.entry((record.thread, record.name)).or_insert_with(|| {
-            let name = record.name.as_bytes().split(|&byte| byte == 0).next().unwrap_or_default();
-            let name = String::from_utf8_lossy(name);
+            let name = String::from_utf8_lossy(thread_name(record));
             first(&self.rules, |it| it.tids.contains(&record.thread) || any(&it.threads, &name))
         })
     }
@@ -38,6 +37,10 @@ impl Classes {
         let path = self.rules.iter().any(|rule| !rule.files.is_empty()).then(path).flatten();
         path.and_then(|path| first(&self.rules, |rule| any(&rule.files, &path))).unwrap_or_default()
     }
+}
+
+pub(crate) fn thread_name(record: &Record) -> &[u8] {
+    record.name.as_bytes().split(|&byte| byte == 0).next().unwrap_or_default()
 }
 
 fn first(rules: &[ClassRule], fits: impl Fn(&ClassRule) -> bool) -> Option<Class> {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use downstack_control::agent::{Cgroup, mounts};
-use downstack_probes::abi::Inode;
+use downstack_probes::abi::{Inode, Kind, Record};
 use rustc_hash::FxHashMap;
 use rustix::fs::{Advice, FileType, Mode, OFlags};
 
@@ -55,6 +55,14 @@ impl Filesystems {
         let file = self.open(inode).ok()?;
         let path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
         Some(path.to_string_lossy().into_owned())
+    }
+
+    /// Its path, or else its numbers.
+    pub(crate) fn name(&mut self, inode: Inode) -> String {
+        let (major, minor) = split(inode.device);
+        // That is the path of a file that the kernel has no name for at present.
+        let path = self.path(inode).filter(|path| path != "/");
+        path.unwrap_or_else(|| format!("inode {} of device {major}:{minor}", inode.number))
     }
 
     /// Success means little: only the probes can tell what has gone.
@@ -119,6 +127,13 @@ impl Filesystems {
         let theirs = || self.cgroup.processes(PROCESSES_MAX).into_iter().map(|id| id.to_string());
         among("self".into()).or_else(|| theirs().find_map(among))
     }
+}
+
+/// Whether these pages have gone for a reason of the application's: not by the kernel's reclaim,
+/// and not by the choice of this agent or another, whose thread has the program's name.
+pub(crate) fn is_dropped(record: &Record) -> bool {
+    record.kind() == Kind::Deleted
+        && super::thread_name(record) != env!("CARGO_PKG_NAME").as_bytes()
 }
 
 fn split(device: u32) -> (u32, u32) {

@@ -6,8 +6,8 @@ mod pages;
 mod reads;
 mod residents;
 
-pub(crate) use self::classes::Classes;
-pub(crate) use self::filesystems::Filesystems;
+pub(crate) use self::classes::{Classes, thread_name};
+pub(crate) use self::filesystems::{Filesystems, is_dropped};
 pub(crate) use self::pages::PageSet;
 pub(crate) use self::reads::Reads;
 pub(crate) use self::residents::Residents;

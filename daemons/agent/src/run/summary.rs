@@ -103,6 +103,9 @@ impl fmt::Display for Summary {
             Size(status.map_bytes),
             Size(self.buffer_bytes),
         )?;
+        if let Some(auto) = &status.auto {
+            writeln!(f, "  its leader at the end: {}; switches: {}", auto.leader, auto.switches)?;
+        }
         let reason = status.reason.as_ref().filter(|_| status.state != State::Watching);
         if let Some(why) = reason.or(status.last_stand_down.as_ref()) {
             let state = if status.state == State::Failed { status.state } else { State::StoodDown };

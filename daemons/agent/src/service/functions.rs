@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use downstack_control::agent::Config;
+use downstack_control::daemon::clear_socket;
+use downstack_control::deployed::Deployed;
 use downstack_kernel::handover::{self, Hello, Offer};
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
@@ -32,8 +34,8 @@ pub(super) struct Terms {
 }
 
 impl Terms {
-    /// Reads the objects.
-    pub(super) fn of(config: &Config) -> Result<Self> {
+    /// Reads the objects. A deployed one that cannot be read is left out.
+    pub(super) fn of(config: &Config, deployed: &Deployed) -> Result<Self> {
         let read = config.functions.iter().map(|it| {
             Ok((
                 it.name.clone(),
@@ -47,11 +49,17 @@ impl Terms {
                 .or_else(named)
                 .with_context(|| format!("target_user: there is no user {name:?}"))
         })?;
-        Ok(Self {
-            functions: read.collect::<Result<_>>()?,
-            socket: config.function_socket.clone(),
-            user,
-        })
+        let mut functions: Vec<(String, _)> = read.collect::<Result<_>>()?;
+        for function in deployed.functions() {
+            match function.object() {
+                Ok(object) => {
+                    functions.retain(|(name, _)| *name != function.name);
+                    functions.push((function.name, object));
+                }
+                Err(why) => tracing::error!("deployed function {}: {why}", function.name),
+            }
+        }
+        Ok(Self { functions, socket: config.function_socket.clone(), user })
     }
 
     /// Has the kernel verify each function.
@@ -114,7 +122,7 @@ fn lock(sockets: &Sockets) -> std::sync::MutexGuard<'_, Option<Vec<Weak<OwnedFd>
 fn listen(terms: &Terms) -> Result<OwnedFd> {
     let (path, address) = (&terms.socket, SocketAddrUnix::new(&terms.socket)?);
     fs::create_dir_all(path.parent().unwrap_or(path))?;
-    super::socket::clear(path, || {
+    clear_socket(path, || {
         handover::socket(SocketFlags::NONBLOCK)
             .is_ok_and(|it| rustix::net::connect(it, &address) != Err(Errno::CONNREFUSED))
     })?;

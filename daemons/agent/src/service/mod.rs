@@ -1,6 +1,7 @@
 //! `downstack-agent --config`.
 
 mod functions;
+mod metrics;
 mod rules;
 mod socket;
 
@@ -11,6 +12,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use downstack_control::agent::{Config, Hierarchy, Request, Response, Selector, Settings};
+use downstack_control::daemon::notify;
+use downstack_control::deployed::{Deployed, Follower};
 use nix::sys::signal::Signal;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -20,12 +23,13 @@ use self::socket::Socket;
 use crate::LoadedFunction;
 use crate::agent::Agent;
 use crate::catalog::Program;
-use crate::kernel::check_requirements;
+use crate::kernel::{Probes, check_requirements};
 use crate::room::NO_LIMIT;
 use crate::signals::Signals;
 
 /// How often the agent looks for cgroups that have come or gone.
 const SCAN_INTERVAL: Duration = Duration::from_millis(900);
+const RUNNING: &str = "running";
 
 /// Has the kernel verify the function whose object is at `path`, and prints its verdict.
 pub fn verify(path: &Path) -> Result<ExitCode> {
@@ -38,9 +42,18 @@ pub fn verify(path: &Path) -> Result<ExitCode> {
     Ok(code)
 }
 
+/// Loads the probes and a policy, and attaches nothing.
+pub fn probe() -> Result<ExitCode> {
+    check_requirements()?;
+    Probes::load()?;
+    Program::find(&Settings::new(downstack_sim::Contest::first_policy()))?.load(1)?;
+    Ok(ExitCode::SUCCESS)
+}
+
 /// Checks a configuration and the objects that it names. For root, the kernel verifies its functions.
 pub fn check(path: &Path) -> Result<ExitCode> {
-    let terms = Terms::of(&read(path)?)?;
+    let config = read(path)?;
+    let terms = Terms::of(&config, &Deployed::empty(&config.deployed))?;
     if rustix::process::geteuid().is_root() {
         terms.verify()?;
     }
@@ -53,7 +66,8 @@ pub fn serve(path: &Path) -> Result<ExitCode> {
     let signals = Signals::block(&[Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM])?;
     let config = read(path)?;
     check_requirements()?;
-    let terms = Terms::of(&config)?;
+    let follower = Follower::new(&config.deployed);
+    let terms = Terms::of(&config, follower.deployed())?;
     // A new kernel may refuse what the last took, and that must not cost cgroups their policies.
     if let Err(error) = terms.verify() {
         tracing::error!("{error:#}");
@@ -61,19 +75,21 @@ pub fn serve(path: &Path) -> Result<ExitCode> {
     // Each cgroup takes about ten descriptors.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let (hierarchy, socket) = (Hierarchy::find()?, Socket::listen(&config.socket)?);
-    let (agent, rules) = (Agent::start()?, Rules::new(&config));
-    let mut service =
-        Service { agent, hierarchy, rules, lender: Lender::start(terms)?, scanned: Instant::now() };
+    let (rules, socket) = (Rules::new(&config, Hierarchy::find()?), Socket::listen(&config)?);
+    let (agent, lender) = (Agent::start()?, Lender::start(terms)?);
+    let mut service = Service { agent, config, follower, rules, lender, scanned: Instant::now() };
     service.agent.wake_for(&signals)?;
     service.agent.wake_for(&socket)?;
     service.scan()?;
-    tracing::info!("listening at {}", config.socket.display());
+    tracing::info!("listening at {}", service.config.socket.display());
+    notify::ready(RUNNING);
+    let has_watchdog = notify::watchdog_interval().is_some();
+    let mut fed = Instant::now();
     loop {
         if service.agent.turn()? {
             socket.answer(|request| service.answer(request));
             match signals.next().map(|it| it.signal) {
-                Some(Signal::SIGHUP) => service.reload(path, &config.socket)?,
+                Some(Signal::SIGHUP) => service.reload(path)?,
                 Some(_) => break,
                 None => {}
             }
@@ -81,8 +97,13 @@ pub fn serve(path: &Path) -> Result<ExitCode> {
         if service.scanned.elapsed() >= SCAN_INTERVAL {
             service.scan()?;
         }
+        if has_watchdog && fed.elapsed() >= SCAN_INTERVAL {
+            notify::alive();
+            fed = Instant::now();
+        }
     }
     tracing::info!("stopping");
+    notify::stopping();
     Ok(ExitCode::SUCCESS)
 }
 
@@ -93,7 +114,8 @@ fn read(path: &Path) -> Result<Config> {
 
 struct Service {
     agent: Agent,
-    hierarchy: Hierarchy,
+    config: Config,
+    follower: Follower,
     rules: Rules,
     lender: Lender,
     scanned: Instant,
@@ -102,28 +124,54 @@ struct Service {
 impl Service {
     fn scan(&mut self) -> Result<()> {
         self.scanned = Instant::now();
-        self.agent.manage(&self.rules.apply(&self.hierarchy))
+        if self.follower.poll() {
+            tracing::info!("following a change of deployments");
+            match Terms::of(&self.config, self.follower.deployed()) {
+                Ok(terms) => self.offer(terms),
+                Err(error) => tracing::error!("keeping the old functions: {error:#}"),
+            }
+        }
+        self.agent.manage(&self.rules.apply(self.follower.deployed()))
     }
 
-    fn reload(&mut self, path: &Path, socket: &Path) -> Result<()> {
-        match read(path).and_then(|config| Ok((Terms::of(&config)?, config))) {
-            Ok((terms, config)) => {
-                // The verifier sees a new function when a target asks, and not on this thread.
-                if !self.lender.offers(&terms) {
-                    self.lender.stop();
-                    match Lender::start(terms) {
-                        Ok(lender) => self.lender = lender,
-                        Err(error) => tracing::error!("no function is offered: {error:#}"),
-                    }
+    /// The verifier sees a new function when a target asks, and not on this thread.
+    fn offer(&mut self, terms: Terms) {
+        if !self.lender.offers(&terms) {
+            self.lender.stop();
+            match Lender::start(terms) {
+                Ok(lender) => self.lender = lender,
+                Err(error) => tracing::error!("no function is offered: {error:#}"),
+            }
+        }
+    }
+
+    fn reload(&mut self, path: &Path) -> Result<()> {
+        notify::reloading();
+        let next = read(path).and_then(|config| {
+            let follower = Follower::new(&config.deployed);
+            Ok((Terms::of(&config, follower.deployed())?, config, follower))
+        });
+        match next {
+            Ok((terms, mut config, follower)) => {
+                self.offer(terms);
+                if (&config.socket, config.metrics) != (&self.config.socket, self.config.metrics) {
+                    tracing::warn!(
+                        "the socket and the metrics move only when the agent is started again"
+                    );
+                    (config.socket, config.metrics) =
+                        (self.config.socket.clone(), self.config.metrics);
                 }
-                if config.socket != socket {
-                    tracing::warn!("the socket moves only when the agent is started again");
-                }
-                self.rules = Rules::new(&config);
+                self.rules.renew(&config);
+                (self.config, self.follower) = (config, follower);
                 self.scan()?;
                 tracing::info!("reloaded the configuration");
+                notify::ready(RUNNING);
             }
-            Err(error) => tracing::error!("keeping the old configuration: {error:#}"),
+            Err(error) => {
+                let trouble = format!("keeping the old configuration: {error:#}");
+                tracing::error!("{trouble}");
+                notify::ready(&trouble);
+            }
         }
         Ok(())
     }
@@ -141,7 +189,8 @@ impl Service {
     fn status(&mut self) -> Result<Response> {
         self.scan()?;
         let mut status = self.agent.status()?;
-        status.unmatched = self.rules.unmatched(&self.hierarchy);
+        status.unmatched = self.rules.unmatched(self.follower.deployed());
+        status.deployed = Some(self.config.deployed.clone());
         Ok(Response::Status(status))
     }
 
@@ -149,31 +198,36 @@ impl Service {
         if let Err((_, why)) = settings.check() {
             bail!(why);
         }
-        Program::find(&settings)?;
-        let cgroups = selector.find(&self.hierarchy);
+        let mut effective = settings.clone();
+        self.follower.deployed().substitute(&mut effective);
+        Program::find(&effective)?;
+        let cgroups = self.rules.find(&selector);
         ensure!(!cgroups.is_empty(), "{selector} names no cgroup");
         if settings.budget.is_none() && cgroups.iter().all(|it| it.levels().is_empty()) {
             bail!("a policy cannot help {:?}: {NO_LIMIT}", cgroups[0].to_string());
         }
         // Setting the same again starts afresh, which reads an object again and ends a backoff.
         for settings in [None, Some(settings)] {
-            self.rules.put_first(selector.clone(), settings, &self.hierarchy)?;
+            self.rules.put_first(selector.clone(), settings)?;
             self.scan()?;
         }
         Ok(Response::Changed(cgroups.iter().map(ToString::to_string).collect()))
     }
 
     fn unset(&mut self, selector: Selector) -> Result<Response> {
-        let mut cgroups = selector.find(&self.hierarchy);
+        let mut cgroups = self.rules.find(&selector);
         cgroups.retain(|cgroup| self.agent.managed().any(|it| it.cgroup == *cgroup));
         if cgroups.is_empty() {
             // A rule may be waiting for it. One that leaves it to the kernel is kept.
-            let is_waiting =
-                self.rules.unmatched(&self.hierarchy).iter().any(|it| it.is_same(&selector));
+            let is_waiting = self
+                .rules
+                .unmatched(self.follower.deployed())
+                .iter()
+                .any(|it| it.is_same(&selector));
             let name = (is_waiting && self.rules.forget(&selector)).then(|| selector.to_string());
             return Ok(Response::Changed(name.into_iter().collect()));
         }
-        self.rules.put_first(selector, None, &self.hierarchy)?;
+        self.rules.put_first(selector, None)?;
         self.scan()?;
         Ok(Response::Changed(cgroups.iter().map(ToString::to_string).collect()))
     }

@@ -11,7 +11,8 @@ use super::Association;
 use super::identify::FIRMWARE;
 use crate::answer::Answer;
 use crate::limits::ERROR_LOG_ENTRIES;
-use crate::storage::{Counter, Counters};
+use crate::meters::Counter;
+use crate::storage::Counters;
 
 const ERRORS: u8 = 0x01;
 const HEALTH: u8 = 0x02;

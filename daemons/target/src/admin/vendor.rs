@@ -32,7 +32,11 @@ impl Association {
             }
             Admin::FindFunction => {
                 let found = self.shared.functions.find_installed(&request.data);
-                self.finish_load(found)
+                let edition = found.as_ref().map_or(0, |it| wire::edition(&it.sha256));
+                match self.finish_load(found) {
+                    Answer::Value(handle) => Answer::Value(u64::from(edition) << 32 | handle),
+                    refusal => refusal,
+                }
             }
             Admin::RegisterFile { nsid, file, size } => {
                 let registered = self.checked_file(nsid, file, size, &request.data);

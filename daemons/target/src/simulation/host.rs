@@ -21,14 +21,17 @@ use super::world::Wire;
 use super::{Target, WORKERS};
 use crate::controller::{Controller, Peer};
 use crate::functions::Function;
+use crate::meters::ChainMeter;
 use crate::subsystem::Grant;
 use crate::worker::{Handover, Message};
 
 const DEPTH: usize = 8;
 const IN_CAPSULE_BYTES: u32 = 2048;
 
-static PUPPET: LazyLock<Arc<Function>> =
-    LazyLock::new(|| Arc::new(Function::new([0; 32], None, compile(&puppet()), 8)));
+static PUPPET: LazyLock<Arc<Function>> = LazyLock::new(|| {
+    let meters = (0..8).map(|_| ChainMeter::default()).collect();
+    Arc::new(Function::new([0; 32], None, compile(&puppet()), meters))
+});
 
 enum Sent {
     /// With the bytes that it asks for.

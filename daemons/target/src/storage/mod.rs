@@ -7,13 +7,14 @@ mod memory;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use downstack_chain::{FileMap, wire};
 use uuid::Uuid;
 
 pub(crate) use self::file::{FileDisk, FileKey, Plan};
 pub(crate) use self::memory::MemoryDisk;
+use crate::meters::{CommandMeter, Counter, Kind};
 
 /// One namespace as the configuration has it now. A change makes a new one over the same disk.
 #[derive(Debug)]
@@ -75,21 +76,7 @@ pub(crate) struct Counters {
     pub(crate) writes: Counter,
     pub(crate) bytes_written: Counter,
     pub(crate) media_errors: Counter,
-}
-
-/// A number that only one thread adds to, so adding needs no locked instruction.
-#[derive(Debug, Default)]
-pub(crate) struct Counter(AtomicU64);
-
-impl Counter {
-    pub(crate) fn get(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
-    }
-
-    #[inline]
-    pub(crate) fn add(&self, amount: usize) {
-        self.0.store(self.0.load(Ordering::Relaxed) + amount as u64, Ordering::Relaxed);
-    }
+    pub(crate) commands: [CommandMeter; Kind::NAMES.len()],
 }
 
 impl Disk {
@@ -142,6 +129,10 @@ impl Disk {
     #[inline]
     pub(crate) fn counters(&self, worker: usize) -> &Counters {
         &self.counters[worker]
+    }
+
+    pub(crate) fn each_workers(&self) -> impl Iterator<Item = &Counters> + Clone {
+        self.counters.iter()
     }
 
     pub(crate) fn total(&self, counter: impl Fn(&Counters) -> &Counter) -> u64 {

@@ -141,6 +141,7 @@ impl Connection {
 
     #[inline]
     pub(super) fn finish(&mut self, task: Task, status: Status) {
+        self.tally.note(&task, status.is_success());
         self.complete(task.pending, task.command, status);
     }
 
@@ -154,6 +155,7 @@ impl Connection {
         let disk = &task.view.namespaces[task.namespace].disk;
         if let Backing::Memory(memory) = &disk.backing {
             count_read(disk, task.len, cx);
+            self.tally.note(&task, true);
             // The digest is of this copy, so it holds whatever is written meanwhile.
             self.queue.complete_with_data(task.pending, task.len, &mut self.outbox.bytes, |out| {
                 memory.read(offset..offset + task.len as u64, |part| out.extend_from_slice(part));
@@ -262,6 +264,7 @@ impl Connection {
                 self.outbound_bytes -= buffer.capacity();
                 if status.is_success() && self.is_serving() {
                     count_read(disk, buffer.len(), cx);
+                    self.tally.note(&task, true);
                     let before =
                         self.queue.complete_around(task.pending, &buffer, &mut self.outbox.bytes);
                     return self.outbox.attach(before, buffer);

@@ -15,6 +15,7 @@ use super::Context;
 use super::closing::Phase;
 use super::order::Barrier;
 use super::pushdown::ChainSlot;
+use super::tally::Tally;
 use super::task::{LocalView, Task, Wait};
 use crate::authentication::Authenticator;
 use crate::buffer::{Batch, Buffer};
@@ -53,6 +54,7 @@ pub(super) struct Connection {
     pub(super) data_awaited: usize,
     pub(super) data_awaited_since: Instant,
 
+    pub(super) tally: Tally,
     pub(super) outbox: Batch,
     spare: Batch,
     /// What the send that is outstanding holds.
@@ -97,6 +99,7 @@ impl Connection {
             barrier: Some(barrier),
             data_awaited: 0,
             data_awaited_since: Instant::now(),
+            tally: Tally::default(),
             outbox: Batch::default(),
             spare: Batch::default(),
             sending: None,
@@ -207,12 +210,16 @@ impl Connection {
         };
         let namespace = match super::blocks::check(&command, len, &self.view) {
             Ok(namespace) => namespace,
-            Err(status) => return self.complete(pending, command, status),
+            Err(status) => {
+                self.tally.note_refused(&self.view, &command, cx.now);
+                return self.complete(pending, command, status);
+            }
         };
         let view = Rc::clone(&self.view);
         let task = Task {
             pending,
             command,
+            arrived: cx.now,
             view,
             namespace,
             len,
@@ -366,6 +373,7 @@ impl Connection {
             self.resume_waiting(cx);
         }
         self.turn_fuel = 0;
+        self.tally.count(cx.index, || cx.driver.now());
         if self.phase != Phase::Open {
             self.wind_down(cx);
         }

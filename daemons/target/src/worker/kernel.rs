@@ -29,8 +29,7 @@ impl Connection {
     fn run_batches<D: Driver>(&mut self, first: Task, cx: &mut Context<D>) {
         let view = Rc::clone(&first.view);
         let function = self.chains[first.pending.slot()].function_in(&view);
-        let share = function.share(cx.index);
-        let mut engine = share.kernel.lock();
+        let mut engine = function.share(cx.index).kernel.lock();
         // The agent may just have gone.
         let Some(batch) = engine.as_mut() else { return self.run_chain(first, cx) };
         batch.set_owner(self.membership.controller.serial);
@@ -50,12 +49,13 @@ impl Connection {
             for (index, task) in tasks.into_iter().map_while(|task| task).enumerate() {
                 let slot = task.pending.slot();
                 let state = &mut self.chains[slot];
-                let (before, elapsed) = (state.chain.usage(), state.elapsed(cx));
+                let (before, elapsed) = (state.chain.usage(), cx.now - task.arrived);
                 let reply = batch.finish(index, &mut state.chain, elapsed);
                 let usage = state.chain.usage();
                 self.turn_fuel += STEP_FUEL_ASSUMED + cost(before, usage);
                 if let Some(reply) = reply {
-                    share.count(&reply, usage);
+                    function.count(cx.index, &reply, usage);
+                    self.tally.note(&task, true);
                     answer(&mut self.queue, task.pending, &reply, usage, &mut self.outbox.bytes);
                     self.release_chain(slot, cx);
                 } else if let Some(ready) = self.next_reads(task, cx) {

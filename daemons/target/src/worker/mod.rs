@@ -10,6 +10,7 @@ mod connection;
 mod kernel;
 mod order;
 mod pushdown;
+mod tally;
 mod task;
 mod threads;
 
@@ -52,6 +53,8 @@ pub(crate) enum Message<S> {
     Barrier(Weak<Barrier>),
     /// Some controller's view has changed.
     Review,
+    /// Drop this, to show that the worker is turning.
+    Ping(Arc<()>),
     /// Finish the commands that have arrived, then end.
     Drain,
 }
@@ -190,6 +193,7 @@ impl<D: Driver> Worker<D> {
                     self.context.order.hold(barrier, writes);
                 }
                 Message::Review => self.for_each(|connection, context| connection.review(context)),
+                Message::Ping(token) => drop(token),
                 Message::Drain => {
                     self.draining = true;
                     self.for_each(|connection, _| connection.drain());

@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use downstack_chain::wire::{self, Request};
 use downstack_chain::{Chain, Fault, FileMap, Piece, Reply, Usage};
@@ -32,7 +32,6 @@ pub(super) struct ChainSlot {
     /// An index into the registry.
     function: usize,
     files: Vec<File>,
-    started: Option<Instant>,
     /// What the disk has returned for each of the chain's pieces.
     pub(super) blocks: Vec<Option<Buffer>>,
     reading: usize,
@@ -84,16 +83,11 @@ impl ChainSlot {
     #[inline]
     pub(super) fn begin_step<D>(&self, task: &Task, cx: &Context<D>) -> Duration {
         count_read(&task.namespace().disk, self.chain.reads().bytes(), cx);
-        self.elapsed(cx)
+        cx.now - task.arrived
     }
 
     #[inline]
-    pub(super) fn elapsed<D>(&self, cx: &Context<D>) -> Duration {
-        cx.now - self.started.unwrap_or(cx.now)
-    }
-
-    #[inline]
-    fn start(&mut self, task: &Task, data: &[u8], now: Instant) -> Result<(), Status> {
+    fn start(&mut self, task: &Task, data: &[u8]) -> Result<(), Status> {
         let request = Request::parse(&task.command, data).ok_or(Status::INVALID_FIELD)?;
         let registry = registry(&task.view);
         self.function =
@@ -108,7 +102,7 @@ impl ChainSlot {
                 place: place.ok_or(wire::status::UNKNOWN_FILE)?,
             });
         }
-        (self.started, self.failure) = (Some(now), None);
+        self.failure = None;
         self.chain
             .start(request.reads, request.scratch, request.budget)
             .map_err(|_| Status::INVALID_FIELD)
@@ -123,7 +117,7 @@ impl Connection {
             self.chains.resize_with(slot + 1, ChainSlot::default);
         }
         let state = &mut self.chains[slot];
-        if let Err(status) = state.start(&task, data, cx.now) {
+        if let Err(status) = state.start(&task, data) {
             self.release_chain(slot, cx);
             return self.finish(task, status);
         }
@@ -209,7 +203,8 @@ impl Connection {
             let usage = state.chain.usage();
             self.turn_fuel += cost(before, usage);
             if let Some(reply) = reply {
-                function.share(cx.index).count(&reply, usage);
+                function.count(cx.index, &reply, usage);
+                self.tally.note(&task, true);
                 answer(&mut self.queue, task.pending, &reply, usage, &mut self.outbox.bytes);
                 return self.release_chain(slot, cx);
             }
@@ -241,7 +236,8 @@ impl Connection {
     fn report<D>(&mut self, task: Task, fault: Fault, cx: &mut Context<D>) {
         let slot = task.pending.slot();
         let (usage, reply) = (self.chains[slot].chain.usage(), cx.runner.report(fault));
-        self.chains[slot].function(&task).share(cx.index).count(&reply, usage);
+        self.chains[slot].function(&task).count(cx.index, &reply, usage);
+        self.tally.note(&task, true);
         answer(&mut self.queue, task.pending, &reply, usage, &mut self.outbox.bytes);
         self.release_chain(slot, cx);
     }

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use downstack_nvme::Command;
 use downstack_nvme::controller::Pending;
@@ -19,6 +20,8 @@ pub(super) type LocalView = Rc<Arc<View>>;
 pub(super) struct Task {
     pub(super) pending: Pending,
     pub(super) command: Command,
+    /// When the turn that took it in began.
+    pub(super) arrived: Instant,
     /// The view that the command began under.
     pub(super) view: LocalView,
     /// An index into the view's namespaces.

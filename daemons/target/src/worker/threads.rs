@@ -104,6 +104,11 @@ impl Workers {
         self.tell_all(|| Message::Review);
     }
 
+    /// Each worker gets a clone of `token`, and drops it at its next turn.
+    pub(crate) fn ping(&self, token: &Arc<()>) {
+        self.tell_all(|| Message::Ping(Arc::clone(token)));
+    }
+
     /// Has the workers finish their commands and end. False if they have not by `deadline`.
     pub(crate) fn drain(&self, deadline: Instant) -> bool {
         self.tell_all(|| Message::Drain);

@@ -76,10 +76,17 @@ enum DriverName {
 }
 
 impl Args {
+    /// Whether it has a configuration file, and with that metrics, a control socket and deployments.
+    pub(crate) fn is_service(&self) -> bool {
+        self.config.is_some()
+    }
+
     /// The configuration as it is now.
     pub(crate) fn config(&self) -> Result<Config> {
         if let Some(path) = &self.config {
-            return Ok(Config::load(path)?);
+            let mut config = Config::load(path)?;
+            config.deployed.get_or_insert(downstack_control::deployed::DEFAULT_FOLDER.into());
+            return Ok(config);
         }
         let flags = &self.one_disk;
         let mut namespace = Namespace::default();

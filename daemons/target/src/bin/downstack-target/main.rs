@@ -1,26 +1,34 @@
 //! `downstack-target`: serves files, block devices and memory over NVMe/TCP.
 
 mod args;
+mod metrics;
 mod nvmet;
+mod service;
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
-use clap::Parser;
+use downstack_control::daemon::notify;
 use downstack_target::{Config, Target};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::args::Args;
 
+/// How often it looks for deployments.
+const DEPLOYMENTS_INTERVAL: Duration = Duration::from_secs(1);
+const SERVING: &str = "serving";
+
+enum Wake {
+    Reload,
+    Stop,
+    Time,
+}
+
 fn main() -> ExitCode {
-    let args = Args::parse();
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .with_max_level(args.log_level)
-        .log_internal_errors(false)
-        .init();
+    let args: Args = downstack_usage::parse();
+    downstack_usage::start_log(args.log_level);
     run(&args).map_or_else(
         |error| {
             let _ = writeln!(std::io::stderr(), "downstack-target: {error:#}");
@@ -40,7 +48,7 @@ fn run(args: &Args) -> Result<()> {
         return Ok(writeln!(std::io::stdout(), "the configuration is valid")?);
     }
 
-    let signals = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let signals = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listen_for = |kind| signals.block_on(async { signal(kind) });
     let (mut hangup, mut terminate) =
         (listen_for(SignalKind::hangup())?, listen_for(SignalKind::terminate())?);
@@ -50,21 +58,49 @@ fn run(args: &Args) -> Result<()> {
 
     let mut target = Target::start(&config)?;
     tracing::info!("serving with {}", target.driver());
+    let _socket =
+        args.is_service().then(|| service::start(&config, &target.monitor())).transpose()?;
+    service::feed_watchdog(target.monitor())?;
     announce(&target, &config);
-    while signals.block_on(async {
-        tokio::select! {
-            _ = hangup.recv() => true,
-            _ = terminate.recv() => false,
-            _ = interrupt.recv() => false,
-        }
-    }) {
-        match args.config().and_then(|config| Ok(target.reload(&config)?)) {
-            Ok(()) => tracing::info!("reloaded the configuration"),
-            Err(error) => tracing::error!("keeping the old configuration: {error:#}"),
+    notify::ready(SERVING);
+    loop {
+        match signals.block_on(async {
+            tokio::select! {
+                _ = hangup.recv() => Wake::Reload,
+                _ = terminate.recv() => Wake::Stop,
+                _ = interrupt.recv() => Wake::Stop,
+                () = tokio::time::sleep(DEPLOYMENTS_INTERVAL), if args.is_service() => Wake::Time,
+            }
+        }) {
+            Wake::Reload => reload(args, &mut target, &config),
+            Wake::Time => target.follow_deployments(),
+            Wake::Stop => break,
         }
     }
     tracing::info!("stopping");
+    notify::stopping();
     Ok(target.stop()?)
+}
+
+/// `first` is the configuration that it started with.
+fn reload(args: &Args, target: &mut Target, first: &Config) {
+    notify::reloading();
+    match args.config().and_then(|config| Ok(target.reload(&config).map(|()| config)?)) {
+        Ok(config) => {
+            if (&config.socket, config.metrics) != (&first.socket, first.metrics) {
+                tracing::warn!(
+                    "the socket and the metrics move only when the target is started again"
+                );
+            }
+            tracing::info!("reloaded the configuration");
+            notify::ready(SERVING);
+        }
+        Err(error) => {
+            let trouble = format!("keeping the old configuration: {error:#}");
+            tracing::error!("{trouble}");
+            notify::ready(&trouble);
+        }
+    }
 }
 
 /// Prints each namespace's URL, which is also the sign that the target is ready.

@@ -12,13 +12,14 @@ use downstack_control::Size;
 use downstack_control::agent::{Cgroup, Hierarchy};
 
 const PREFIX: &str = "downstack-run-";
+const MEMORY_MIN: Size = Size(4 << 20);
 /// How long a cgroup may take to empty, and how many processes are moved out at a time.
 const REMOVAL_WAIT_MAX: Duration = Duration::from_secs(5);
 const REMOVAL_RETRY: Duration = Duration::from_millis(5);
 const LEFTOVERS_MAX: usize = 4096;
 
 /// It is removed when this is dropped.
-pub(super) struct Enclosure {
+pub(crate) struct Enclosure {
     cgroup: Cgroup,
     /// The caller's own, to which whatever outlives the command is moved.
     home: Cgroup,
@@ -27,7 +28,17 @@ pub(super) struct Enclosure {
 }
 
 impl Enclosure {
-    pub(super) fn make(limit: Size, parent: Option<&Path>) -> Result<Self> {
+    /// Refuses a limit in which nothing could run.
+    pub(crate) fn check(limit: Option<Size>) -> Result<()> {
+        match limit {
+            Some(limit) if limit < MEMORY_MIN => {
+                bail!("--memory is at least {MEMORY_MIN}, not {limit}")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn make(limit: Option<Size>, parent: Option<&Path>) -> Result<Self> {
         let hierarchy = Hierarchy::find()?;
         let (home, is_v2) = (hierarchy.of_process(Path::new("/proc/self"))?, hierarchy.is_v2());
         let name = format!("{PREFIX}{}", std::process::id());
@@ -54,11 +65,13 @@ impl Enclosure {
         }
         let enclosure = Self { cgroup: hierarchy.open(&folder)?, home, keeper: None };
         let file = if is_v2 { "memory.max" } else { "memory.limit_in_bytes" };
-        fs::write(folder.join(file), limit.0.to_string()).context("cannot set the limit")?;
+        if let Some(Size(bytes)) = limit {
+            fs::write(folder.join(file), bytes.to_string()).context("cannot set the limit")?;
+        }
         Ok(enclosure)
     }
 
-    pub(super) fn cgroup(&self) -> &Cgroup {
+    pub(crate) fn cgroup(&self) -> &Cgroup {
         &self.cgroup
     }
 
@@ -88,7 +101,7 @@ impl Drop for Enclosure {
         while !self.remove() {
             if Instant::now() > deadline {
                 let folder = self.cgroup.folder().display();
-                let _ = writeln!(std::io::stderr(), "downstack run: cannot remove {folder}");
+                let _ = writeln!(std::io::stderr(), "downstack: cannot remove {folder}");
                 break;
             }
             // This closes its input. systemd removes a scope once that is empty.
@@ -125,10 +138,11 @@ fn sweep(parent: &Cgroup) {
 }
 
 /// Returns `cat`, once it is in a new scope. With `Delegate`, we may move processes in and out.
-fn start_scope(name: &str, limit: Size) -> Result<Child> {
+fn start_scope(name: &str, limit: Option<Size>) -> Result<Child> {
     let mut command = Command::new("systemd-run");
     command.args(["--scope", "--quiet", "--collect", "--no-ask-password", "--unit", name]);
-    let properties = [&format!("MemoryMax={}", limit.0), "Delegate=yes", "OOMPolicy=continue"];
+    let limit = limit.map_or("infinity".into(), |it| it.0.to_string());
+    let properties = [&format!("MemoryMax={limit}"), "Delegate=yes", "OOMPolicy=continue"];
     command.args(properties.map(|it| format!("--property={it}"))).arg("cat").process_group(0);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut keeper = command.spawn().context("cannot run systemd-run; try --parent")?;

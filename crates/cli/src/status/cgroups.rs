@@ -1,64 +1,44 @@
-//! `downstack status`.
+//! The agent's part of `downstack status`.
 
 use anyhow::{Context, Result, ensure};
 use downstack_control::Size;
 use downstack_control::agent::{
-    AskError, Cgroup, CgroupStatus, Hierarchy, Memory, Selector, State, Status,
+    AskError, AutoStatus, Cgroup, CgroupStatus, Hierarchy, Kubelet, Memory, Selector, State, Status,
 };
 
-use super::{Socket, printable};
-use crate::Verdict;
-use crate::output::{Output, grouped, table};
+use crate::output::{grouped, printable, table};
 
-#[derive(clap::Args)]
-pub(crate) struct Args {
-    /// Only these, managed or not: a cgroup's path or a systemd unit. This needs no agent
-    #[arg(value_name = "CGROUP")]
-    cgroups: Vec<Selector>,
-    #[command(flatten)]
-    socket: Socket,
+/// Paragraphs on all that the agent does.
+pub(super) fn paragraphs(status: &Status) -> Vec<String> {
+    let mut parts: Vec<_> = status.cgroups.iter().map(describe).collect();
+    parts.extend(
+        status.unmatched.iter().map(|it| format!("Waiting for {it}, which names no cgroup now.")),
+    );
+    parts.extend(parts.is_empty().then(|| "The agent manages no cgroup.".into()));
+    let probe = if status.watching_reads { "attached" } else { "detached" };
+    parts.push(format!("The access probe is {probe}."));
+    parts
 }
 
-impl Args {
-    pub(crate) fn run(self, output: Output) -> Result<Verdict> {
-        let status = if self.cgroups.is_empty() { self.socket.status()? } else { self.chosen()? };
-        let mut parts: Vec<_> = status.cgroups.iter().map(describe).collect();
-        parts.extend(
-            status
-                .unmatched
-                .iter()
-                .map(|it| format!("Waiting for {it}, which names no cgroup now.")),
-        );
-        if self.cgroups.is_empty() {
-            parts.extend(parts.is_empty().then(|| "The agent manages no cgroup.".into()));
-            let probe = if status.watching_reads { "attached" } else { "detached" };
-            parts.push(format!("The access probe is {probe}."));
+/// Only these cgroups, whether or not the agent has answered and manages them.
+pub(super) fn chosen(answer: Result<Status>, selectors: &[Selector]) -> Result<Status> {
+    let (mut status, silence) = match answer {
+        Ok(status) => (status, None),
+        Err(error) => (Status::default(), Some(error)),
+    };
+    let (hierarchy, managed) = (Hierarchy::find()?, std::mem::take(&mut status.cgroups));
+    status.unmatched.clear();
+    for selector in selectors {
+        let found = selector.find(&hierarchy, &Kubelet::default());
+        ensure!(!found.is_empty(), "{selector} names no cgroup");
+        for cgroup in found {
+            status.cgroups.push(match managed.iter().find(|it| it.cgroup == cgroup.to_string()) {
+                Some(known) => known.clone(),
+                None => unmanaged(&cgroup, &managed, silence.as_ref())?,
+            });
         }
-        output.result(&status, parts.join("\n\n"))?;
-        Ok(Verdict::Yes)
     }
-
-    fn chosen(&self) -> Result<Status> {
-        let (mut status, silence) = match self.socket.status() {
-            Ok(status) => (status, None),
-            Err(error) => (Status::default(), Some(error)),
-        };
-        let (hierarchy, managed) = (Hierarchy::find()?, std::mem::take(&mut status.cgroups));
-        status.unmatched.clear();
-        for selector in &self.cgroups {
-            let found = selector.find(&hierarchy);
-            ensure!(!found.is_empty(), "{selector} names no cgroup");
-            for cgroup in found {
-                status.cgroups.push(
-                    match managed.iter().find(|it| it.cgroup == cgroup.to_string()) {
-                        Some(known) => known.clone(),
-                        None => unmanaged(&cgroup, &managed, silence.as_ref())?,
-                    },
-                );
-            }
-        }
-        Ok(status)
-    }
+    Ok(status)
 }
 
 /// `silence` says why the agent gave no answer.
@@ -82,13 +62,13 @@ fn unmanaged(
 }
 
 /// Its name, policy and state.
-pub(super) fn headline(status: &CgroupStatus) -> String {
+pub(crate) fn headline(status: &CgroupStatus) -> String {
     let policy = status.policy.as_ref().map(|it| format!("{it}, ")).unwrap_or_default();
     let reason = status.reason.as_ref().map(|it| format!(": {it}")).unwrap_or_default();
     printable(&format!("{}: {policy}{}{reason}", status.cgroup, status.state))
 }
 
-fn describe(status: &CgroupStatus) -> String {
+pub(super) fn describe(status: &CgroupStatus) -> String {
     let mut rows =
         status.memory.map(|it| memory_rows(&it, status.budget_bytes)).unwrap_or_default();
     let totals = &status.totals;
@@ -110,11 +90,29 @@ fn describe(status: &CgroupStatus) -> String {
             ("lost events", grouped(totals.lost_events)),
             ("policy", format!("knows {tracked}, keeps {headroom} free, has {maps} of maps")),
         ]);
+        rows.extend(status.auto.as_ref().map(|it| {
+            ("leader", printable(&format!("{}; switches so far: {}", it.leader, it.switches)))
+        }));
         rows.extend(status.last_error.as_deref().map(|it| ("last error", printable(it))));
     }
     let rows: Vec<_> =
         rows.into_iter().map(|(name, text)| vec![format!("  {name}"), text]).collect();
-    format!("{}\n{}", headline(status), table(&rows, 2))
+    let standings = status.auto.as_ref().and_then(standings).unwrap_or_default();
+    format!("{}\n{}{standings}", headline(status), table(&rows, 2))
+}
+
+fn standings(auto: &AutoStatus) -> Option<String> {
+    let mut rows =
+        vec![["  candidate", "recent misses", "way to a switch"].map(String::from).into()];
+    rows.extend(auto.standings.iter().map(|it| {
+        let way = if it.policy == auto.leader {
+            "leads".into()
+        } else {
+            format!("{:.0}%", 100.0 * it.progress)
+        };
+        vec![format!("  {}", printable(&it.policy)), format!("{:.1}%", 100.0 * it.miss_ratio), way]
+    }));
+    (rows.len() > 1).then(|| format!("\n\n{}", table(&rows, 1)))
 }
 
 fn memory_rows(memory: &Memory, budget: Option<u64>) -> Vec<(&'static str, String)> {

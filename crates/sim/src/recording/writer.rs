@@ -1,0 +1,137 @@
+//! Writes a recording, in blocks that each stand alone.
+
+use std::io::{self, Write};
+
+use downstack_policy::eviction::Class;
+use xxhash_rust::xxh32::xxh32;
+
+use super::{
+    BLOCK_BYTES_MAX, Ending, Entry, Event, Header, MAGIC, NAME_BYTES_MAX, Tick, VERSION, tag,
+};
+
+/// A block is written when it has this much.
+const BLOCK_BYTES: usize = 64 << 10;
+/// What is kept back from the size limit, for the last block.
+const LAST_BLOCK_BYTES_MAX: u64 = 128;
+const ZSTD_LEVEL: i32 = 1;
+
+/// Each block reaches `W` in one `write_all`.
+pub struct Writer<W> {
+    out: W,
+    block: Vec<u8>,
+    last: Event,
+    /// The events in `block`, and in those before.
+    events: [u64; 2],
+    bytes: u64,
+    bytes_max: u64,
+    is_full: bool,
+}
+
+impl<W: Write> Writer<W> {
+    /// Begins a recording that will not grow past `bytes_max`.
+    pub fn new(mut out: W, header: &Header, bytes_max: u64) -> io::Result<Self> {
+        let header = serde_json::to_vec(header)?;
+        let start = [&MAGIC[..], &VERSION.to_le_bytes()[..], &framed(&header)?].concat();
+        let bytes = start.len() as u64;
+        if header.len() > BLOCK_BYTES_MAX || bytes + LAST_BLOCK_BYTES_MAX > bytes_max {
+            return Err(io::Error::other("the rules for classes do not fit in the recording"));
+        }
+        out.write_all(&start)?;
+        let (block, last) = (Vec::new(), Event::START);
+        Ok(Self { out, block, last, events: [0; 2], bytes, bytes_max, is_full: false })
+    }
+
+    /// Whether it has reached its limit, and drops what it is given.
+    pub fn is_full(&self) -> bool {
+        self.is_full
+    }
+
+    /// How many events have been written.
+    pub fn events(&self) -> u64 {
+        self.events[1]
+    }
+
+    /// Adds an entry.
+    pub fn push(&mut self, entry: &Entry) -> io::Result<()> {
+        match *entry {
+            Entry::File(ref name, class) => self.name(tag::FILE, name, class),
+            Entry::Thread(ref name, class) => self.name(tag::THREAD, name, class),
+            Entry::Event(event) => self.event(event),
+            Entry::Tick(tick) => {
+                let Tick { milliseconds, limit_bytes, used_bytes, cache_bytes, lost_events } = tick;
+                self.block.push(tag::TICK);
+                for number in [milliseconds, limit_bytes, used_bytes, cache_bytes, lost_events] {
+                    self.number(number);
+                }
+            }
+            Entry::End(ending) => self.block.extend([tag::END, ending as u8]),
+        }
+        if self.block.len() >= BLOCK_BYTES { self.flush() } else { Ok(()) }
+    }
+
+    /// Writes what it holds, which a kill can then no longer lose.
+    pub fn flush(&mut self) -> io::Result<()> {
+        if !self.block.is_empty() && !self.is_full {
+            let frame = framed(&self.block)?;
+            self.is_full = self.bytes + frame.len() as u64 + LAST_BLOCK_BYTES_MAX > self.bytes_max;
+            if !self.is_full {
+                self.out.write_all(&frame)?;
+                self.bytes += frame.len() as u64;
+                self.events[1] += self.events[0];
+            }
+        }
+        self.block.clear();
+        (self.last, self.events[0]) = (Event::START, 0);
+        Ok(())
+    }
+
+    /// Ends the recording.
+    pub fn finish(mut self, tick: Tick, ending: Ending) -> io::Result<W> {
+        self.flush()?;
+        self.push(&Entry::Tick(tick))?;
+        self.push(&Entry::End(if self.is_full { Ending::Full } else { ending }))?;
+        self.out.write_all(&framed(&self.block)?)?;
+        Ok(self.out)
+    }
+
+    fn name(&mut self, tag: u8, name: &str, class: Option<Class>) {
+        let name = &name[..name.floor_char_boundary(NAME_BYTES_MAX)];
+        self.block.extend([tag, class.map_or(0, |it| it.number() + 1)]);
+        self.number(name.len() as u64);
+        self.block.extend(name.as_bytes());
+    }
+
+    #[inline]
+    fn event(&mut self, event: Event) {
+        let (last, start) = (std::mem::replace(&mut self.last, event), self.block.len());
+        self.block.push(event.deed as u8);
+        for (flag, value, usual) in [
+            (tag::HAS_FILE, event.file, last.file),
+            (tag::HAS_THREAD, event.thread.into(), last.thread.into()),
+            (tag::HAS_PAGES, event.pages, 1),
+        ] {
+            if value != usual {
+                self.block[start] |= flag;
+                self.number(value.into());
+            }
+        }
+        let step = event.page.wrapping_sub(last.end()) as i64;
+        self.number((step << 1 ^ step >> 63) as u64);
+        self.events[0] += 1;
+    }
+
+    #[inline]
+    fn number(&mut self, mut number: u64) {
+        while number >= 0x80 {
+            self.block.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.block.push(number as u8);
+    }
+}
+
+pub(super) fn framed(block: &[u8]) -> io::Result<Vec<u8>> {
+    let packed = zstd::bulk::compress(block, ZSTD_LEVEL)?;
+    let (len, checksum) = (packed.len() as u32, xxh32(&packed, 0));
+    Ok([&len.to_le_bytes()[..], &checksum.to_le_bytes(), &packed].concat())
+}

@@ -1,0 +1,100 @@
+//! `cargo xtask deploy`: builds and tests a policy or a function, and sends it to each host in turn.
+
+mod host;
+mod subject;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use downstack_control::agent::{self, Selector};
+use downstack_control::deployed::{Action, Kind, Order};
+use downstack_control::{Spec, target};
+
+use self::host::{Host, Login};
+use self::subject::Subject;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A name from this repository, a crate's folder or an object, then any parameters: s3fifo:small=0.2
+    #[arg(value_name = "POLICY_OR_FUNCTION")]
+    what: Spec,
+    /// A destination for ssh. May be repeated, or a list with commas [default: this machine]
+    #[arg(long, value_name = "[USER@]HOST", value_delimiter = ',')]
+    host: Vec<Host>,
+    /// Give the policy to these: a path, a unit or pod:NAMESPACE/NAME. May be repeated [default: those that have it]
+    #[arg(long)]
+    cgroup: Vec<Selector>,
+    /// How many seconds it is on trial on each host
+    #[arg(long, value_name = "S", default_value_t = 30)]
+    watch: u32,
+    /// By how many points the share of reads that miss, or of calls that fail, may rise
+    #[arg(long, value_name = "POINTS", default_value_t = 10, value_parser = clap::value_parser!(u8).range(..=100))]
+    tolerance: u8,
+    /// Build, test and verify it, and change nothing on the hosts
+    #[arg(long)]
+    dry_run: bool,
+    /// Go back to what was there before its last deployment
+    #[arg(long, conflicts_with_all = ["cgroup", "watch", "tolerance"])]
+    rollback: bool,
+    #[command(flatten)]
+    login: Login,
+    /// The agent's control socket on the hosts
+    #[arg(long, value_name = "PATH", default_value = agent::DEFAULT_SOCKET)]
+    socket: PathBuf,
+    /// The target's
+    #[arg(long, value_name = "PATH", default_value = target::DEFAULT_SOCKET)]
+    target_socket: PathBuf,
+}
+
+impl Args {
+    /// Exits with 1 if a host has rolled it back.
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let (spec, action) = self.prepare()?;
+        let order = Order {
+            spec,
+            action,
+            is_dry_run: self.dry_run,
+            agent_socket: self.socket.clone(),
+            target_socket: self.target_socket.clone(),
+        };
+        let hosts = if self.host.is_empty() { vec![Host::Local] } else { self.host.clone() };
+        for (done, host) in hosts.iter().enumerate() {
+            let outcome = host.carry_out(&order, &self.login);
+            if !matches!(outcome, Ok(true)) {
+                self.account_for(&hosts[..done], &hosts[done + 1..]);
+                return outcome.map(|_| ExitCode::from(1));
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn prepare(&self) -> Result<(Spec, Action)> {
+        let subject = Subject::find(&self.what)?;
+        if self.rollback {
+            return Ok((subject.spec, Action::RollBack));
+        }
+        let (kind, object) = subject.build()?;
+        ensure!(kind == Kind::Policy || self.cgroup.is_empty(), "--cgroup is only for a policy");
+        subject.test(kind)?;
+        let action = Action::Deploy {
+            kind,
+            object: object.map(hex::encode),
+            cgroups: self.cgroup.clone(),
+            watch_seconds: self.watch,
+            tolerance: self.tolerance.into(),
+        };
+        Ok((subject.spec, action))
+    }
+
+    fn account_for(&self, before: &[Host], after: &[Host]) {
+        let names = |hosts: &[Host]| Vec::from_iter(hosts.iter().map(Host::to_string)).join(",");
+        if !before.is_empty() && !self.dry_run {
+            let undo = if self.rollback { "" } else { "; --rollback takes it off them" };
+            println!("done on {}{undo}", names(before));
+        }
+        if !after.is_empty() {
+            println!("not tried on {}", names(after));
+        }
+    }
+}
