@@ -18,6 +18,9 @@ pub const MIB: u64 = 1 << 20;
 /// Set in the guest, to a folder on a real disk.
 const DISK_VARIABLE: &str = "DOWNSTACK_TEST_DISK";
 
+/// Keeps a test's agent apart from one that the machine may have.
+const OWN_PLACES: &str = "socket = 'agent.sock'\nmetrics = '127.0.0.1:0'\ndeployed = 'deployed'";
+
 /// A folder on disk and a cgroup, which go when this is dropped. Make it before all else.
 pub struct Lab {
     /// Where programs run.
@@ -100,8 +103,7 @@ impl Lab {
     /// Writes the agent's configuration. `TOP` in it stands for the folder of [`Self::top`].
     pub fn configure(&self, rules: &str) {
         let rules = rules.replace("TOP", &self.top.path.to_string_lossy());
-        fs::write(self.path("agent.toml"), format!("socket = 'agent.sock'\n{rules}"))
-            .expect("a file");
+        fs::write(self.path("agent.toml"), format!("{OWN_PLACES}\n{rules}")).expect("a file");
     }
 
     /// Starts an agent with this configuration.
@@ -119,6 +121,7 @@ impl Lab {
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(binary("downstack"));
         command.current_dir(&self.folder).env("DOWNSTACK_AGENT_SOCKET", "agent.sock");
+        command.env("DOWNSTACK_TARGET_SOCKET", "target.sock");
         command.args(words.replace("TOP", &self.top.path.to_string_lossy()).split_whitespace());
         command
     }
@@ -171,10 +174,16 @@ impl Group {
         }
     }
 
-    /// A cgroup beneath it, with no limit.
+    /// A cgroup beneath it, which is made with no limit unless it is there.
     pub fn child(&self, name: &str) -> Self {
         self.pass_on_memory();
-        self.make(name)
+        let path = self.path.join(name);
+        if path.exists() { Self { path, ..self.clone() } } else { self.make(name) }
+    }
+
+    /// The cgroup above it.
+    pub fn parent(&self) -> Self {
+        Self { path: self.path.parent().expect("it is not the root").into(), ..self.clone() }
     }
 
     /// Sets `memory.max`, or its like on cgroup v1.

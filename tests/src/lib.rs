@@ -11,7 +11,7 @@ mod served;
 use std::time::{Duration, Instant};
 
 pub use mounted::{EXT4, Mounted, XFS};
-pub use process::{Daemon, Ran, binary, downstack};
+pub use process::{Daemon, Ran, binary, downstack, tool, xtask};
 pub use proxy::Proxy;
 pub use served::{Disk, EVERY_DISK, NQN, Served, connect, options};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Once;
@@ -26,6 +26,20 @@ pub fn binary(name: &str) -> PathBuf {
         }
     });
     folder.join(name)
+}
+
+/// A program that `cargo xtask test` has put in the build folder.
+pub fn tool(name: &str) -> PathBuf {
+    binary("../tools/bin").join(name)
+}
+
+/// `cargo xtask`, with those programs first on its PATH.
+pub fn xtask() -> Command {
+    let (mut xtask, path) =
+        (Command::new(binary("xtask")), std::env::var_os("PATH").unwrap_or_default());
+    let path = std::env::join_paths([tool("")].into_iter().chain(std::env::split_paths(&path)));
+    xtask.env("CARGO_TARGET_DIR", binary("..")).env("PATH", path.expect("no folder has a colon"));
+    xtask
 }
 
 /// How a program ended.
@@ -143,6 +157,26 @@ impl Daemon {
     /// What it has logged.
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).expect("the log is text")
+    }
+
+    /// Its answer to an HTTP request, at the address where it has said that its metrics are.
+    pub fn http(&self, request: &[u8]) -> String {
+        let log = self.log();
+        let address =
+            log.split("metrics are at http://").nth(1).and_then(|it| it.split('/').next());
+        let mut stream =
+            TcpStream::connect(address.expect("it serves metrics")).expect("it listens");
+        stream.write_all(request).expect("it reads");
+        std::io::read_to_string(stream).unwrap_or_default()
+    }
+
+    /// The value of the first metric that starts with `name` and has `label`.
+    #[track_caller]
+    pub fn metric(&self, name: &str, label: &str) -> f64 {
+        let page = self.http(b"GET /metrics HTTP/1.1\r\n\r\n");
+        let line = page.lines().find(|line| line.starts_with(name) && line.contains(label));
+        let value = line.and_then(|line| line.rsplit(' ').next()?.parse().ok());
+        value.unwrap_or_else(|| panic!("no {name} with {label} in {page}"))
     }
 
     /// Sends it a signal.

@@ -17,6 +17,7 @@ mod rig;
 mod rocksdb;
 mod shell;
 mod test;
+mod tools;
 
 use std::process::ExitCode;
 

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::shell::{Run, cargo, has_program};
-use crate::{bpf, rocksdb};
+use crate::{bpf, rocksdb, tools};
 
 /// Tests in modules of one name. They are marked as ignored, and run only from here.
 struct Group {
@@ -18,7 +18,7 @@ struct Group {
     variable: Option<&'static str>,
 }
 
-const GROUPS: [Group; 4] = [
+const GROUPS: [Group; 5] = [
     Group {
         module: "needs_corpus",
         what: "the eBPF conformance vectors and the public traces",
@@ -49,8 +49,15 @@ const GROUPS: [Group; 4] = [
         variable: None,
     },
     Group {
+        module: "needs_tools",
+        what: "deployments over ssh, and the manifests for Kubernetes",
+        needs_root: true,
+        programs: &[("clang", "clang"), ("ip", "iproute2")],
+        variable: None,
+    },
+    Group {
         module: "needs_guest",
-        what: "Linux's own NVMe host, target, verifier and cgroup v2, from Debian's kernel package, in QEMU",
+        what: "Linux's own NVMe host, target, verifier and cgroup v2, and the packages under systemd, in QEMU",
         needs_root: true,
         programs: &[
             ("apt-get", "apt"),
@@ -58,6 +65,8 @@ const GROUPS: [Group; 4] = [
             ("busybox", "busybox-static"),
             ("systemd-run", "systemd"),
             ("dbus-daemon", "dbus"),
+            ("udevadm", "udev"),
+            ("strip", "binutils"),
             ("cpio", "cpio"),
             ("depmod", "kmod"),
             ("ip", "iproute2"),
@@ -126,10 +135,11 @@ impl Args {
             left_out.extend(lack.as_ref().map(|lack| format!("{}: {lack}", group.what)));
             lack.is_none()
         };
-        let groups = GROUPS.iter().filter(|group| can_run(group, group.lack(is_root)));
+        let groups =
+            GROUPS.iter().filter(|group| can_run(group, group.lack(is_root, !self.no_install)));
         let (guest, host): (Vec<_>, Vec<_>) = groups.partition(|it| it.module == "needs_guest");
         let mut beside = Vec::new();
-        if can_run(&ROCKSDB, ROCKSDB.lack(is_root)) {
+        if can_run(&ROCKSDB, ROCKSDB.lack(is_root, !self.no_install)) {
             for (library, lack, skip) in [
                 (rocksdb::system(), "pkg-config finds no RocksDB", "--skip with_rocksdb_11"),
                 (rocksdb::newest(!self.no_install), "release 11 needs micromamba or conda", ""),
@@ -196,7 +206,7 @@ impl Group {
     }
 
     /// Why it cannot run here.
-    fn lack(&self, is_root: bool) -> Option<String> {
+    fn lack(&self, is_root: bool, may_install: bool) -> Option<String> {
         let missing: Vec<_> = self.missing().collect();
         match self.variable {
             _ if self.needs_root && !is_root => Some("it needs root".into()),
@@ -206,6 +216,12 @@ impl Group {
             }
             _ if self.module == "needs_guest" && !has_guest_kernel() => {
                 Some("Debian's kernel package could not be fetched".into())
+            }
+            _ if self.module == "needs_guest" && !tools::has_promtool(may_install) => {
+                Some("Debian's promtool could not be fetched".into())
+            }
+            _ if self.module == "needs_tools" && !tools::has_servers(may_install) => {
+                Some("it needs micromamba or conda".into())
             }
             _ => None,
         }

@@ -8,12 +8,18 @@ use crate::{Answer, Budget, Error, Function, Request};
 /// Runs a function over local files with no target, in every way that a target and a client could,
 /// and checks that the ways agree.
 ///
-/// ```no_run
-/// # use downstack_client::{Error, Harness, Request};
-/// # fn example<Mine: downstack_policy::Function>() -> Result<(), Error> {
-/// let harness = Harness::over(["index.bin"])?.object("mine.o")?.native::<Mine>();
-/// assert_eq!(harness.run(Request::new(b"query"))?.output, b"answer");
-/// # Ok(()) }
+/// ```
+/// # use downstack_client::{Harness, Start};
+/// # use downstack_pushdown::search_tree::{LowerBound, Query};
+/// # use zerocopy::IntoBytes;
+/// # let folder = tempfile::tempdir()?;
+/// # let (tree, object) = (folder.path().join("tree"), folder.path().join("search.o"));
+/// # std::fs::write(&tree, [[0, 0, 0, 0], [8u64, 80, 0, 0]].as_bytes())?;
+/// # std::fs::write(&object, downstack_objects::SEARCH_TREE)?;
+/// let harness = Harness::over([tree])?.object(object)?.native::<LowerBound>();
+/// let start = Start::of::<LowerBound>(&Query { root: 32, key: 7 });
+/// assert_eq!(harness.run(start.request())?.output, [8u64, 80].as_bytes());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Debug)]
 #[must_use]

@@ -3,18 +3,28 @@
 //! It works with any target. Where pushdown is not offered, [`Namespace::run`] runs the same
 //! function here over plain reads, and gives the same answer.
 //!
-//! ```no_run
-//! use downstack_client::{Function, Namespace, Options, Read, Request};
+//! ```
+//! use downstack_client::{Function, Namespace, Options, Start};
+//! use downstack_pushdown::search_tree::{LowerBound, Query};
+//! use zerocopy::IntoBytes;
 //!
-//! # async fn example(object: Vec<u8>) -> Result<(), downstack_client::Error> {
-//! let disk = Namespace::connect(&"nvme+tcp://127.0.0.1".parse()?, &Options::default()).await?;
-//! let first_block = disk.read(0, 4096).await?;
+//! # let config = "listener = [{ address = '127.0.0.1:0' }]
+//! #     subsystem = [{ nqn = 'nqn.test:disk', namespace = [{ memory = '1MiB' }] }]";
+//! # let target = downstack_target::Target::start(&downstack_target::Config::parse("".as_ref(), config)?)?;
+//! # let url = format!("nvme+tcp://{}", target.addresses()[0]);
+//! # tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+//! let disk = Namespace::connect(&url.parse()?, &Options::default()).await?; // nvme+tcp://HOST
 //!
-//! let function = Function::from_object(object);
-//! let root = [Read { file: 0, offset: 4096, len: 512 }];
-//! let answer = disk.run(&function, Request::new(b"query").first_reads(&root)).await?;
-//! println!("{} bytes after {} reads", answer.output.len(), answer.reads);
-//! # Ok(()) }
+//! // A search tree: each node is a key, a value, and the offsets of its children.
+//! let mut nodes = [[0u64; 4]; 16];
+//! (nodes[1], nodes[2]) = ([5, 50, 0, 64], [8, 80, 0, 0]);
+//! disk.write(0, nodes.as_bytes()).await?;
+//!
+//! let function = Function::from_object(downstack_objects::SEARCH_TREE);
+//! let start = Start::of::<LowerBound>(&Query { root: 32, key: 7 });
+//! let answer = disk.run(&function, start.request()).await?;
+//! assert_eq!((answer.reads, &answer.output[..]), (2, [8u64, 80].as_bytes()));
+//! # Ok::<(), Box<dyn std::error::Error>>(()) })
 //! ```
 //!
 //! [`Namespace`] needs a tokio runtime. [`blocking::Namespace`] needs none. For files on a

@@ -1,4 +1,12 @@
 //! What Downstack's programs share: sizes and policies as people write them, and configuration files.
+//!
+//! ```
+//! use downstack_control::{Size, Spec};
+//!
+//! assert_eq!("490MiB".parse::<Size>()?, Size(490 << 20));
+//! assert_eq!("s3fifo:small=0.2".parse::<Spec>()?.name(), "s3fifo");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #![forbid(unsafe_code)]
 

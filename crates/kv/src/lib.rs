@@ -1,12 +1,16 @@
 //! An immutable B+tree on an NVMe namespace, or in a file on one. A lookup costs one round trip,
 //! whatever the height.
 //!
-//! ```no_run
+//! ```
 //! use downstack_client::{Namespace, Options};
 //! use downstack_kv::{BuildOptions, Builder, Overwrite, Store};
 //!
-//! # async fn example() -> Result<(), downstack_kv::Error> {
-//! let disk = Namespace::connect(&"nvme+tcp://127.0.0.1".parse()?, &Options::default()).await?;
+//! # let config = "listener = [{ address = '127.0.0.1:0' }]
+//! #     subsystem = [{ nqn = 'nqn.test:disk', namespace = [{ memory = '1MiB' }] }]";
+//! # let target = downstack_target::Target::start(&downstack_target::Config::parse("".as_ref(), config)?)?;
+//! # let url = format!("nvme+tcp://{}", target.addresses()[0]);
+//! # tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+//! let disk = Namespace::connect(&url.parse()?, &Options::default()).await?; // nvme+tcp://HOST
 //!
 //! let mut builder = Builder::new(BuildOptions::default())?;
 //! builder.insert(b"pear", b"green")?;
@@ -15,7 +19,7 @@
 //!
 //! let store = Store::open(disk).await?;
 //! assert_eq!(store.get(b"cherry").await?.as_deref(), Some(&b"red"[..]));
-//! # Ok(()) }
+//! # Ok::<(), Box<dyn std::error::Error>>(()) })
 //! ```
 //!
 //! docs/kv.md describes the format, and how one store replaces another.

@@ -13,6 +13,17 @@
 //!    own stack frame goes unchecked.
 //! 3. Each instruction costs one unit of fuel, and each loop and call tests what is left.
 //! 4. Calls are direct and of bounded depth. There are no helpers: `bpf_loop` is replaced by eBPF.
+//!
+//! ```
+//! use std::time::{Duration, Instant};
+//!
+//! use downstack_sandbox::{Code, Memory};
+//!
+//! let returns_42 = [[0xb7, 0, 0, 0, 42, 0, 0, 0], [0x95, 0, 0, 0, 0, 0, 0, 0]].concat();
+//! let program = Code::from_instructions(&returns_42)?.compile(Instant::now() + Duration::from_secs(60))?;
+//! assert_eq!(program.run(&mut Memory::new(4096, 4096)?, &mut 100)?, 42);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod check;
 mod error;

@@ -31,12 +31,15 @@ const CANDIDATES: [&str; 5] = ["s3fifo", "mru:patience=2", "lfu", "arc", "sieve"
 const CLASSES_MAX: usize = 2;
 const BATCH_ACCESSES: usize = 256;
 
-// The lead that a switch needs, as a share of the cache. The kernel's grows with what the policy has
-// saved, so that a short bad spell does not throw away a cache that took long to build.
+// The lead that a switch needs, as a share of the cache. It grows with what the leader has saved, so
+// that a short bad spell does not throw away a cache that took long to build. On a loop, two policies
+// that are equally good hit in different parts of a lap, and either can lead by almost a whole cache.
 const LEAD_OVER_KERNEL: f64 = 1.0 / 64.0;
-const LEAD_OVER_POLICY: f64 = 1.0 / 8.0;
+const LEAD_OVER_POLICY: std::ops::Range<f64> = 1.0 / 8.0..1.0;
 const LEAD_OF_KERNEL: std::ops::Range<f64> = 1.0 / 64.0..1.0 / 4.0;
 const SAVINGS_AT_RISK: f64 = 1.0 / 8.0;
+/// A policy's lead must also be this many standard deviations, if every miss were by chance.
+const DEVIATIONS_MIN: f64 = 3.0;
 /// The policy that is loaded has been learning, so it goes first with this much of the best lead.
 const LOADED_LEAD_SHARE: f64 = 0.5;
 /// Each switch doubles the lead that a policy needs, up to so many times, and one doubling is
@@ -76,6 +79,8 @@ struct Entrant {
     policy: Spec,
     cache: Box<dyn Replay>,
     lead: f64,
+    /// Its own misses and the leader's, since its lead began.
+    lead_misses: f64,
     recent_misses: f64,
     hits: u64,
     dry_misses: f64,
@@ -171,6 +176,8 @@ impl Contest {
         let (leaders, cache) = (misses[self.leader] as f64, self.capacities[0] as f64);
         for (index, (entrant, &misses)) in self.entrants.iter_mut().zip(&misses).enumerate() {
             let margin = if index == 0 { 0.0 } else { self.margin };
+            let earlier = if entrant.lead > 0.0 { entrant.lead_misses } else { 0.0 };
+            entrant.lead_misses = earlier + leaders + misses as f64;
             entrant.lead = (entrant.lead + leaders * (1.0 - margin) - misses as f64).max(0.0);
             entrant.count(uses - misses, misses);
             if index != self.leader && entrant.is_stale(cache) {
@@ -196,13 +203,18 @@ impl Contest {
     /// The lead with which this entrant takes over.
     fn bar(&self, index: usize) -> f64 {
         let cache = self.capacities[0] as f64;
-        match (index, self.leader) {
+        let bar = match (index, self.leader) {
             (0, _) if !self.may_yield => f64::INFINITY,
             (0, _) => (LEAD_OF_KERNEL.start * cache + SAVINGS_AT_RISK * self.saved.max(0.0))
                 .min(LEAD_OF_KERNEL.end * cache),
             (_, 0) => LEAD_OVER_KERNEL * cache * f64::from(1 << self.doublings),
-            _ => LEAD_OVER_POLICY * cache * f64::from(1 << self.doublings.saturating_sub(1)),
-        }
+            _ => {
+                (LEAD_OVER_POLICY.start * cache * f64::from(1 << self.doublings.saturating_sub(1)))
+                    .max(self.saved.min(LEAD_OVER_POLICY.end * cache))
+            }
+        };
+        let chance = DEVIATIONS_MIN * self.entrants[index].lead_misses.sqrt();
+        if index == 0 { bar } else { bar.max(chance) }
     }
 
     fn winner(&self) -> Option<usize> {
@@ -247,7 +259,15 @@ impl Contest {
 impl Entrant {
     fn new(policy: Spec, pages: u64) -> Result<Self, Error> {
         let cache = replay::cache(&policy, pages, pages)?;
-        Ok(Self { policy, cache, lead: 0.0, recent_misses: 0.0, hits: 0, dry_misses: 0.0 })
+        Ok(Self {
+            policy,
+            cache,
+            lead: 0.0,
+            lead_misses: 0.0,
+            recent_misses: 0.0,
+            hits: 0,
+            dry_misses: 0.0,
+        })
     }
 
     fn count(&mut self, hits: u64, misses: u64) {
@@ -308,7 +328,13 @@ mod tests {
                 |name| follow(&mut contest(true), &format!("{name}:accesses=1e6:seed={seed}"));
             assert_eq!(leaders("zipf:pages=2e5"), [KERNEL, "s3fifo"]);
             for name in ["loop:pages=28000", "loop:pages=1e5"] {
-                assert_eq!(leaders(name), [KERNEL, "mru:patience=2"]);
+                // s3fifo keeps nine tenths as much of a loop as mru does.
+                let leaders = leaders(name);
+                let is_good = |it: &String| ["s3fifo", "mru:patience=2"].contains(&it.as_str());
+                assert!(
+                    (2..=3).contains(&leaders.len()) && leaders[1..].iter().all(is_good),
+                    "{leaders:?}"
+                );
             }
             let beside_scans = leaders("get-scan:pages=2e5");
             assert!((2..=3).contains(&beside_scans.len()), "{beside_scans:?}");

@@ -20,6 +20,7 @@ pub use self::manual::parse;
 /// The command keeps its input, output, signals and exit status, and a summary goes to standard
 /// error. It needs root and Linux 6.12 or later, and no running service.
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Run {
     /// A policy from `downstack policy list`, the path of an object, or `kernel` for the baseline
     #[arg(long, short)]
@@ -50,6 +51,7 @@ pub struct Run {
 /// `downstack run`, and the summary then goes to standard error. It needs root and Linux 6.12 or
 /// later, and no running service.
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Record {
     /// A cgroup's path, a systemd unit, or pod:NAMESPACE/NAME
     #[arg(required_unless_present = "command", conflicts_with_all = ["command", "memory", "parent"])]

@@ -1,4 +1,4 @@
-//! The configuration of `downstack-target`. docs/target.md is its reference.
+//! The configuration of `downstack-target`. docs/configuration.md is its reference.
 
 mod check;
 mod status;

@@ -195,9 +195,9 @@ fn judge(
             || least(pages..all, |pages| matches(&kernel(), pages, best)),
             || least(1..pages, |pages| matches(&best.policy, less_headroom(pages), by_kernel)),
         );
-        // Where the kernel never hits, any cache at all would match it.
+        // Where the kernel hardly hits, almost any cache would match it.
         verdict.policy_needs_bytes =
-            Some(scale.bytes(less?)).filter(|_| by_kernel.miss_ratio < 0.99);
+            Some(scale.bytes(less?)).filter(|_| by_kernel.miss_ratio < 0.9);
         verdict.kernel_needs_bytes = Some(scale.bytes(more?));
         let header = facts.map(|facts| &facts.header);
         verdict.configuration =

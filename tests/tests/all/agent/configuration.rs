@@ -43,7 +43,7 @@ fn a_mistake_is_named_with_its_line() {
             "policy = 'lru'\nbudget = 512",
             "a.toml:4: cgroup[0].budget: a budget is at least 4 MiB, not 512 B",
         ),
-        ("policy = 'lru'\nunit = 'b'", "a `path` or a `unit`, and not both"),
+        ("policy = 'lru'\nunit = 'b'", "a `unit` or a `pod`, and only one"),
         (
             "policy = 'lru'\n[[cgroup]]\npath = '/a/'\npolicy = 'mru'",
             "a.toml:5: cgroup[1].path: the path \"/a/\" has been given",

@@ -1,6 +1,6 @@
 //! Functions that users write: the iterator form, streams, the harness and `downstack function`.
 
-mod needs_clang;
+pub(crate) mod needs_clang;
 mod needs_guest;
 mod needs_root;
 mod needs_toolchain;

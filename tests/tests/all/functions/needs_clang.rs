@@ -18,7 +18,7 @@ pub(super) fn compile(source: &Path, object: &Path) -> String {
 }
 
 /// The object of a function whose body, `body`, starts on line 4.
-pub(super) fn object_of(folder: &Path, before: &str, body: &str) -> String {
+pub(crate) fn object_of(folder: &Path, before: &str, body: &str) -> String {
     let text = format!(
         "#include <downstack/function.h>\n{before}\nstatic void f(struct ds_frame *frame) {{\n{body}\n}}\nDOWNSTACK_FUNCTION(f)\n"
     );

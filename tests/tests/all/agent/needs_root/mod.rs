@@ -3,6 +3,8 @@
 mod files;
 mod gains;
 mod harm;
+mod pods;
+mod record;
 mod run;
 mod service;
 

@@ -1,0 +1,52 @@
+//! Pods, in the cgroups and log folders that a kubelet makes.
+
+use std::fs;
+
+use downstack_tests::eventually;
+use downstack_tests::lab::{Group, Lab};
+
+/// With the systemd driver and with cgroupfs, for each class of service; and as kind nests them.
+const LAYOUTS: [&str; 7] = [
+    "kubepods.slice/kubepods-pod{U}.slice/cri-containerd-c1.scope",
+    "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{U}.slice/crio-c1.scope",
+    "kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod{U}.slice/docker-c1.scope",
+    "kubepods/pod{u}/c1",
+    "kubepods/burstable/pod{u}/c1",
+    "kubepods/besteffort/pod{u}/c1",
+    "kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod{U}.slice/cri-containerd-c1.scope",
+];
+
+/// Returns its container, which has a limit, beside one that has none.
+fn pod(lab: &Lab, name: &str, layout: &str, number: usize) -> Group {
+    let uid = format!("0b5c1f0e-7d55-4c1e-9a63-{number:012}");
+    fs::create_dir_all(lab.path(&format!("pods/{name}_{uid}"))).unwrap();
+    let path = layout.replace("{u}", &uid).replace("{U}", &uid.replace('-', "_"));
+    let (above, container) = path.rsplit_once('/').unwrap();
+    let pod = above.split('/').fold(lab.top.clone(), |parent, name| parent.child(name));
+    pod.child("pause");
+    let container = pod.child(container);
+    container.set_limit(32);
+    container
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_pod_is_followed_through_its_replacements_in_every_layout() {
+    let lab = Lab::open();
+    let _agent = lab.agent(
+        "kubelet = { pod_logs = 'pods', cgroup_root = 'TOP' }
+        [[cgroup]]\npod = 'shop/orders-*'\npolicy = 'fifo'",
+    );
+    assert_eq!(lab.all().unmatched.len(), 1);
+    pod(&lab, "other_orders-1", LAYOUTS[0], 100);
+    pod(&lab, "shop_carts-1", LAYOUTS[4], 101);
+    for (number, layout) in LAYOUTS.iter().enumerate() {
+        // The logs of the pods before it are still there.
+        let container = pod(&lab, &format!("shop_orders-{}", number / 2), layout, number);
+        eventually(
+            "it had that container and no other",
+            || matches!(&lab.all().cgroups[..], [one] if container.path.ends_with(&one.cgroup[1..])),
+        );
+        container.parent().remove();
+    }
+}

@@ -1,0 +1,47 @@
+//! `cargo xtask deploy`, and the record that it leaves.
+
+mod needs_tools;
+
+use std::fs;
+
+use downstack_control::deployed::{Deployed, Kind, RECORD, TRIAL};
+use downstack_tests::{Ran, scratch_dir, xtask};
+
+const FIXTURE: &str = include_str!("../../../fixtures/deployed-1.json");
+
+#[test]
+fn a_record_of_version_1_reads_as_it_always_has() {
+    let folder = scratch_dir();
+    let read = |name: &str, text: &str| {
+        fs::write(folder.path().join(name), text).unwrap();
+        Deployed::read(folder.path())
+    };
+    let deployed = read(RECORD, FIXTURE).unwrap();
+    let mine = deployed.current(Kind::Policy, "mine").unwrap();
+    assert_eq!((mine.spec.to_string(), mine.cgroups.len()), ("mine:small=0.2".into(), 2));
+    assert!(deployed.path(mine).unwrap().ends_with("objects/mine-1111111111111111.o"));
+    assert_eq!(Vec::from_iter(deployed.functions().map(|it| it.name)), ["list"]);
+    // A trial that nobody holds is one that was cut off.
+    assert_eq!(read(TRIAL, r#"{"version":1,"releases":[]}"#).unwrap(), deployed);
+
+    for (from, to, wanted) in [
+        ("\": 1,", "\": 2,", "has version 2"),
+        ("\"list\"", "\"../list\"", "letters"),
+        ("2222\"", "\"", "SHA-256"),
+    ] {
+        let error = read(RECORD, &FIXTURE.replace(from, to)).unwrap_err().to_string();
+        assert!(error.contains(wanted) && error.contains(RECORD), "{error}");
+    }
+}
+
+#[test]
+fn a_mistake_is_found_before_any_host_is_touched() {
+    for (words, wanted) in [
+        ("lur", "there is no \"lur\""),
+        ("./none.o", "No such file"),
+        ("btree --cgroup /a", "--cgroup is only for a policy"),
+        ("lru --host=-oProxyCommand=x", "write a host as ssh takes it"),
+    ] {
+        Ran::of(xtask().arg("deploy").args(words.split(' ')), b"").fails_with(wanted);
+    }
+}
