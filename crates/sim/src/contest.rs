@@ -25,11 +25,13 @@ pub const AUTO: About = About::new(
 .with(Parameter::number("sample", 8192, 1024..=262_144, "How many pages each simulated cache has."));
 
 const KERNEL: &str = "kernel";
-/// mru is less patient than by default, since it takes over a cache that is full of other pages.
-const CANDIDATES: [&str; 5] = ["s3fifo", "mru:patience=2", "lfu", "arc", "sieve"];
+/// s3fifo leans further from recency than by default, since the kernel and arc cover that. mru is less
+/// patient, since it takes over a cache that is full of other pages.
+const CANDIDATES: [&str; 6] =
+    ["s3fifo:small=0.01", "mru:patience=2", "lfu", "arc", "sieve", "fifo"];
 /// How many classes get candidates of their own.
 const CLASSES_MAX: usize = 2;
-const BATCH_ACCESSES: usize = 256;
+const BATCH_ACCESSES: usize = u128::BITS as usize;
 
 // The lead that a switch needs, as a share of the cache. It grows with what the leader has saved, so
 // that a short bad spell does not throw away a cache that took long to build. On a loop, two policies
@@ -38,8 +40,8 @@ const LEAD_OVER_KERNEL: f64 = 1.0 / 64.0;
 const LEAD_OVER_POLICY: std::ops::Range<f64> = 1.0 / 8.0..1.0;
 const LEAD_OF_KERNEL: std::ops::Range<f64> = 1.0 / 64.0..1.0 / 4.0;
 const SAVINGS_AT_RISK: f64 = 1.0 / 8.0;
-/// A policy's lead must also be this many standard deviations, if every miss were by chance.
-const DEVIATIONS_MIN: f64 = 3.0;
+/// A policy's lead must also be this many standard deviations, by McNemar's test.
+const DEVIATIONS_MIN: f64 = 4.0;
 /// The policy that is loaded has been learning, so it goes first with this much of the best lead.
 const LOADED_LEAD_SHARE: f64 = 0.5;
 /// Each switch doubles the lead that a policy needs, up to so many times, and one doubling is
@@ -79,8 +81,8 @@ struct Entrant {
     policy: Spec,
     cache: Box<dyn Replay>,
     lead: f64,
-    /// Its own misses and the leader's, since its lead began.
-    lead_misses: f64,
+    /// The accesses that only one of it and the leader has missed, since its lead began.
+    disagreements: f64,
     recent_misses: f64,
     hits: u64,
     dry_misses: f64,
@@ -169,15 +171,15 @@ impl Contest {
 
     fn play(&mut self) {
         let uses = self.batch.iter().filter(|access| access.is_counted()).count() as u64;
-        // A shipped policy cannot fail, and one that did would never lead.
-        let replay = |it: &mut Entrant| it.cache.replay(&self.batch).unwrap_or(uses);
-        let misses: Vec<u64> = self.entrants.iter_mut().map(replay).collect();
+        let missed: Vec<u128> = self.entrants.iter_mut().map(|it| it.replay(&self.batch)).collect();
+        let misses: Vec<u64> = missed.iter().map(|it| it.count_ones().into()).collect();
         self.batch.clear();
         let (leaders, cache) = (misses[self.leader] as f64, self.capacities[0] as f64);
         for (index, (entrant, &misses)) in self.entrants.iter_mut().zip(&misses).enumerate() {
             let margin = if index == 0 { 0.0 } else { self.margin };
-            let earlier = if entrant.lead > 0.0 { entrant.lead_misses } else { 0.0 };
-            entrant.lead_misses = earlier + leaders + misses as f64;
+            let earlier = if entrant.lead > 0.0 { entrant.disagreements } else { 0.0 };
+            entrant.disagreements =
+                earlier + f64::from((missed[index] ^ missed[self.leader]).count_ones());
             entrant.lead = (entrant.lead + leaders * (1.0 - margin) - misses as f64).max(0.0);
             entrant.count(uses - misses, misses);
             if index != self.leader && entrant.is_stale(cache) {
@@ -213,7 +215,7 @@ impl Contest {
                     .max(self.saved.min(LEAD_OVER_POLICY.end * cache))
             }
         };
-        let chance = DEVIATIONS_MIN * self.entrants[index].lead_misses.sqrt();
+        let chance = DEVIATIONS_MIN * self.entrants[index].disagreements.sqrt();
         if index == 0 { bar } else { bar.max(chance) }
     }
 
@@ -263,10 +265,19 @@ impl Entrant {
             policy,
             cache,
             lead: 0.0,
-            lead_misses: 0.0,
+            disagreements: 0.0,
             recent_misses: 0.0,
             hits: 0,
             dry_misses: 0.0,
+        })
+    }
+
+    /// Gives a bit for each access that misses. A shipped policy cannot fail, and one that did would
+    /// never lead.
+    fn replay(&mut self, batch: &[Access]) -> u128 {
+        batch.iter().fold(0, |missed, access| {
+            let misses = self.cache.replay(&[*access]).unwrap_or(access.is_counted().into());
+            missed << 1 | u128::from(misses)
         })
     }
 
@@ -326,11 +337,12 @@ mod tests {
         for seed in 0..3 {
             let leaders =
                 |name| follow(&mut contest(true), &format!("{name}:accesses=1e6:seed={seed}"));
-            assert_eq!(leaders("zipf:pages=2e5"), [KERNEL, "s3fifo"]);
+            assert_eq!(leaders("zipf:pages=2e5"), [KERNEL, CANDIDATES[0]]);
             for name in ["loop:pages=28000", "loop:pages=1e5"] {
                 // s3fifo keeps nine tenths as much of a loop as mru does.
                 let leaders = leaders(name);
-                let is_good = |it: &String| ["s3fifo", "mru:patience=2"].contains(&it.as_str());
+                let is_good =
+                    |it: &String| [CANDIDATES[0], "mru:patience=2"].contains(&it.as_str());
                 assert!(
                     (2..=3).contains(&leaders.len()) && leaders[1..].iter().all(is_good),
                     "{leaders:?}"
@@ -354,7 +366,7 @@ mod tests {
             assert!(leaders.len() <= 4, "{workload}: {leaders:?}");
             leaders.last().unwrap().clone()
         };
-        assert_eq!(last("zipf:pages=2e5:accesses=6e5"), "s3fifo");
+        assert_eq!(last("zipf:pages=2e5:accesses=6e5"), CANDIDATES[0]);
         assert_eq!(last("loop:pages=28000:accesses=112000"), "mru:patience=2");
         assert!(
             !["mru:patience=2", KERNEL].contains(&last("zipf:pages=2e5:accesses=600000").as_str())

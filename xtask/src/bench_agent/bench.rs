@@ -22,6 +22,8 @@ const START_RETRY: Duration = Duration::from_millis(100);
 
 pub(super) struct Bench {
     pub(super) folder: PathBuf,
+    /// Whether every run must read the same, so that RocksDB may not compact meanwhile.
+    pub(super) is_repeated: bool,
     parent: Option<String>,
     shrink: u64,
     _temporary: Option<tempfile::TempDir>,
@@ -72,7 +74,13 @@ impl Bench {
             // PostgreSQL does not run as root.
             fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
         }
-        Ok(Self { folder: folder.canonicalize()?, parent, shrink: shrink.max(1), _temporary })
+        Ok(Self {
+            folder: folder.canonicalize()?,
+            is_repeated: false,
+            parent,
+            shrink: shrink.max(1),
+            _temporary,
+        })
     }
 
     pub(super) fn scaled(&self, count: u64) -> u64 {

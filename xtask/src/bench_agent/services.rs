@@ -122,6 +122,7 @@ pub(super) fn rocksdb(bench: &Bench, policy: &str, writes: bool) -> Result<Figur
             "readwhilewriting --finish_after_writes --writes={}",
             bench.scaled(ROCKS_WRITES)
         ),
+        false if bench.is_repeated => "readrandom --disable_auto_compactions".into(),
         false => "readrandom".into(),
     };
     let script = format!(

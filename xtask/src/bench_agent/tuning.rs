@@ -43,7 +43,8 @@ impl Args {
         ensure!(rustix::process::geteuid().is_root(), "this needs root");
         ensure!(!self.cases.contains(&Case::Two), "a recording is of one cgroup");
         build_release(&["downstack", "downstack-agent", "workload"])?;
-        let bench = Bench::new(self.folder, self.parent, self.shrink)?;
+        let mut bench = Bench::new(self.folder, self.parent, self.shrink)?;
+        bench.is_repeated = true;
         println!(
             "| Case | Policy | Misses, predicted | Live | Error, points | MiB read | Against the kernel | Of the best saving, switches |"
         );
