@@ -72,7 +72,9 @@ eventually says 'db.service: auto' downstack status db
 printf 'pear\tgreen\n' | downstack kv load nvme+tcp://$address/$nqn/2 -
 echo 'nonsense' >>/etc/downstack/target.toml
 refused systemctl reload downstack-target
-sed -i '$d' /etc/downstack/target.toml
+sed -i '$d; s/^size = "8MiB"/block_size = 4096\n&/' /etc/downstack/target.toml
+refused systemctl reload downstack-target
+sed -i '/^block_size = 4096/d' /etc/downstack/target.toml
 test "$(pid downstack-target)" = "$before"
 
 step "metrics"

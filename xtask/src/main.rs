@@ -30,7 +30,7 @@ enum Task {
     Demo(demo::Args),
     /// Run the lints and every test that this machine allows
     Test(test::Args),
-    /// Measure pushdown against plain reads, as docs/performance.md does
+    /// Measure the target, the client and pushdown, as docs/performance.md does
     Bench(bench::Args),
     /// Measure scans and sums against plain reads, as docs/performance.md does
     BenchRanges(bench_ranges::Args),

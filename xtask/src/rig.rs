@@ -35,8 +35,7 @@ pub(crate) struct Rig {
     programs: PathBuf,
     target: Child,
     url: String,
-    /// Every core that we may use. The target has the first.
-    cores: Vec<usize>,
+    client_core: usize,
     folder: TempDir,
 }
 
@@ -48,11 +47,10 @@ impl Rig {
 
     /// Serves what `flags` name.
     pub(crate) fn serve(programs: &Path, flags: &[&OsStr]) -> Result<Self> {
-        let allowed = sched_getaffinity(None)?;
-        let cores: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+        let [target_core, client_core] = cores()?;
         let folder = tempfile::tempdir()?;
         let log = folder.path().join("target.log");
-        let mut command = pinned(programs.join("downstack-target"), cores[0]);
+        let mut command = pinned(programs.join("downstack-target"), target_core);
         command.args(flags).args(["--listen", "127.0.0.1:0", "--workers", "1"]);
         let mut target = command
             .stdout(Stdio::piped())
@@ -66,7 +64,7 @@ impl Rig {
                 std::fs::read_to_string(&log).unwrap_or_default()
             )
         })?;
-        Ok(Self { programs: programs.into(), target, url, cores, folder })
+        Ok(Self { programs: programs.into(), target, url, client_core, folder })
     }
 
     pub(crate) fn url(&self) -> &str {
@@ -89,7 +87,7 @@ impl Rig {
 
     /// `downstack`, on the client's core.
     pub(crate) fn downstack(&self) -> Command {
-        pinned(self.programs.join("downstack"), self.cores[self.cores.len() - 1])
+        pinned(self.programs.join("downstack"), self.client_core)
     }
 
     pub(crate) fn target_id(&self) -> u32 {
@@ -128,14 +126,22 @@ impl Drop for Rig {
     }
 }
 
+/// The target's and the client's: the first and the last that we may use.
+pub(crate) fn cores() -> Result<[usize; 2]> {
+    let allowed = sched_getaffinity(None)?;
+    let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+    let first = cores.next().context("there is no core")?;
+    Ok([first, cores.next_back().unwrap_or(first)])
+}
+
 /// A command that stays on one core, and does not outlive us.
 #[expect(unsafe_code, reason = "both are set between fork and exec")]
-fn pinned(program: PathBuf, core: usize) -> Command {
+pub(crate) fn pinned(program: PathBuf, core: usize) -> Command {
     let (mut command, mut set) = (Command::new(program), CpuSet::new());
     set.set(core);
     let settle = move || {
         Ok(sched_setaffinity(None, &set)
-            .and_then(|()| set_parent_process_death_signal(Some(Signal::TERM)))?)
+            .and_then(|()| set_parent_process_death_signal(Some(Signal::KILL)))?)
     };
     // SAFETY: the closure makes two system calls and allocates nothing.
     unsafe { command.pre_exec(settle) };

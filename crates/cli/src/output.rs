@@ -109,6 +109,7 @@ impl Progress {
                 let of = total.map(|total| format!(" of {}", show(total))).unwrap_or_default();
                 match unit {
                     Unit::Nothing => note(stage),
+                    _ if total == Some(watched.position()) => note(stage),
                     _ => note(format_args!("{stage}: {}{of}", show(watched.position()))),
                 }
             }

@@ -10,15 +10,17 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use downstack_control::Poller;
+use downstack_nvme::Command;
 use downstack_nvme::host::{Completed, Queue, Returns};
-use downstack_nvme::{Command, Digests};
 use parking_lot::Mutex;
+use rustix::io::Errno;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::{Error, Traffic};
+use crate::{Error, Options, Traffic};
 
 const RECEIVE_BYTES: usize = 128 << 10;
 /// A command times out at most this fraction of the timeout late.
@@ -47,20 +49,20 @@ impl Connection {
     /// Starts the handshake. The connection's task runs on `runtime`.
     pub(crate) fn start(
         stream: std::net::TcpStream,
-        digests: Digests,
+        options: &Options,
         depth: usize,
-        timeout: Duration,
+        poller: Poller,
         runtime: &Handle,
     ) -> Self {
-        let mut out = Vec::new();
-        let queue = Queue::new(digests, depth, &mut out);
+        let (mut out, timeout) = (Vec::new(), options.timeout);
+        let queue = Queue::new(options.digests, depth, &mut out);
         let callers = (0..depth).map(|_| None).collect();
         let state =
             State { queue, out, callers, task: None, failure: None, traffic: Traffic::default() };
         let shared = Arc::new(Shared { state: Mutex::new(state), slots: Semaphore::new(0) });
         // If the runtime stops, it drops this, which tells the callers.
         let task = Self(Arc::clone(&shared));
-        runtime.spawn(async move { task.fail(task.0.serve(stream, timeout).await) });
+        runtime.spawn(async move { task.fail(task.0.serve(stream, timeout, poller).await) });
         Self(shared)
     }
 
@@ -153,24 +155,23 @@ struct Socket {
     input: Box<[u8]>,
     sending: Vec<u8>,
     sent: usize,
+    poller: Poller,
     finished: Vec<(oneshot::Sender<Completed>, Completed)>,
 }
 
 impl Shared {
-    async fn serve(&self, stream: std::net::TcpStream, timeout: Duration) -> Error {
+    async fn serve(&self, stream: std::net::TcpStream, timeout: Duration, poller: Poller) -> Error {
         let stream = match TcpStream::from_std(stream) {
             Ok(stream) => stream,
             Err(error) => return lost(error),
         };
         let input = vec![0; RECEIVE_BYTES].into();
         let mut socket =
-            Socket { stream, input, sending: Vec::new(), sent: 0, finished: Vec::new() };
+            Socket { stream, input, sending: Vec::new(), sent: 0, poller, finished: Vec::new() };
         let period = timeout / CHECKS_PER_TIMEOUT;
         let mut check = pin!(tokio::time::sleep(period));
         poll_fn(|cx| {
-            if let Err(error) =
-                self.receive(&mut socket, cx).and_then(|()| self.send(&mut socket, cx))
-            {
+            if let Err(error) = self.turn(&mut socket, cx) {
                 return Poll::Ready(error);
             }
             while check.as_mut().poll(cx).is_ready() {
@@ -189,6 +190,31 @@ impl Shared {
             Poll::Pending
         })
         .await
+    }
+
+    /// It ends when a command has completed, so that the next can go out while the target still works.
+    #[inline]
+    fn turn(&self, socket: &mut Socket, cx: &mut Context<'_>) -> Result<(), Error> {
+        loop {
+            self.send(socket, cx)?;
+            let Some(len) = self.receive(socket, cx)? else { return Ok(()) };
+            let parsed = self.parse(&socket.input[..len], &mut socket.finished);
+            let count = socket.finished.len();
+            self.slots.add_permits(count);
+            for (caller, completed) in socket.finished.drain(..) {
+                // The caller may have stopped waiting.
+                drop(caller.send(completed));
+            }
+            parsed?;
+            if count > 0 {
+                self.send(socket, cx)?;
+                // Either way this task is polled again. Waking itself would put it before the callers.
+                if socket.stream.poll_read_ready(cx).is_ready() {
+                    let _ = pin!(tokio::task::yield_now()).poll(cx);
+                }
+                return Ok(());
+            }
+        }
     }
 
     #[inline]
@@ -217,27 +243,31 @@ impl Shared {
     }
 
     #[inline]
-    fn receive(&self, socket: &mut Socket, cx: &mut Context<'_>) -> Result<(), Error> {
-        loop {
-            let mut buffer = ReadBuf::new(&mut socket.input);
-            match Pin::new(&mut socket.stream).poll_read(cx, &mut buffer).map_err(lost)? {
-                Poll::Ready(()) if buffer.filled().is_empty() => {
-                    return Err(lost(io::Error::new(
-                        io::ErrorKind::UnexpectedEof,
-                        "the target closed it",
-                    )));
-                }
-                Poll::Ready(()) => {}
-                Poll::Pending => return Ok(()),
+    fn receive(&self, socket: &mut Socket, cx: &mut Context<'_>) -> Result<Option<usize>, Error> {
+        let mut buffer = ReadBuf::new(&mut socket.input);
+        let len = match Pin::new(&mut socket.stream).poll_read(cx, &mut buffer).map_err(lost)? {
+            Poll::Ready(()) => Some(buffer.filled().len()),
+            Poll::Pending
+                if socket.sending.is_empty() && socket.poller.is_due() && self.is_awaiting() =>
+            {
+                let look = || match rustix::io::read(&socket.stream, &mut socket.input[..]) {
+                    Err(Errno::AGAIN | Errno::INTR) => None,
+                    read => Some(read),
+                };
+                socket.poller.spin(look).transpose().map_err(|errno| lost(errno.into()))?
             }
-            let parsed = self.parse(buffer.filled(), &mut socket.finished);
-            self.slots.add_permits(socket.finished.len());
-            for (caller, completed) in socket.finished.drain(..) {
-                // The caller may have stopped waiting.
-                drop(caller.send(completed));
+            Poll::Pending => None,
+        };
+        match len {
+            Some(0) => {
+                Err(lost(io::Error::new(io::ErrorKind::UnexpectedEof, "the target closed it")))
             }
-            parsed?;
+            len => Ok(len),
         }
+    }
+
+    fn is_awaiting(&self) -> bool {
+        self.state.lock().callers.iter().any(Option::is_some)
     }
 
     #[inline]

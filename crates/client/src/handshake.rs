@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use downstack_control::Poller;
 use downstack_nvme::auth::{Entropy, Failure, MESSAGE_BYTES_MAX, Parties, Prover};
 use downstack_nvme::fabrics::{
     ANY_CONTROLLER, AUTHENTICATE, Connect, ConnectData, ConnectField, Fabrics, property,
@@ -106,8 +107,9 @@ impl Dialer {
         let stream =
             stream.set_nodelay(true).and_then(|()| stream.into_std()).map_err(unreachable)?;
         let runtime = if queue_id == 0 { &self.admin_runtime } else { &self.io_runtime };
-        let connection =
-            Connection::start(stream, self.options.digests, depth, self.options.timeout, runtime);
+        let polls = queue_id != 0 && self.options.queues == 1;
+        let poller = Poller::new(if polls { self.options.poll_time } else { Duration::ZERO });
+        let connection = Connection::start(stream, &self.options, depth, poller, runtime);
 
         let keep_alive_ms =
             if queue_id == 0 { self.options.keep_alive.as_millis() as u32 } else { 0 };

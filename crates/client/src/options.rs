@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use downstack_control::POLL_TIME_MAX;
 use downstack_nvme::auth::Secret;
 use downstack_nvme::host::DEPTH_MAX;
 use downstack_nvme::{Digests, Nqn};
@@ -32,6 +33,10 @@ pub struct Options {
     pub reconnect_time: Duration,
     /// The silence after which the target may drop this host. 10 s by default.
     pub keep_alive: Duration,
+    /// How long to spin for a completion before sleeping, up to 10 ms. That cuts the latency on a
+    /// fast network, and holds up the runtime's thread meanwhile. It stops by itself while it does
+    /// not pay, and is not done with several queues. Zero by default.
+    pub poll_time: Duration,
     /// CRC32C digests. None by default.
     pub digests: Digests,
     /// This host's name. By default the one in /etc/nvme/hostnqn, or else a fixed one.
@@ -51,6 +56,7 @@ impl Default for Options {
             connect_timeout: Duration::from_secs(10),
             reconnect_time: Duration::from_secs(10),
             keep_alive: Duration::from_secs(10),
+            poll_time: Duration::ZERO,
             digests: Digests::default(),
             host_nqn: None,
             secret: None,
@@ -72,6 +78,9 @@ impl Options {
             }
             _ if !times.iter().all(usable) || self.reconnect_time > TIME_MAX => {
                 "a timeout can be from a millisecond to a day".into()
+            }
+            _ if self.poll_time > POLL_TIME_MAX => {
+                format!("polling can last up to {POLL_TIME_MAX:?}")
             }
             Self { secret: None, controller_secret: Some(_), .. } => {
                 "a controller secret needs a host secret too".into()

@@ -16,6 +16,7 @@ pub mod daemon;
 #[doc(hidden)]
 pub mod deployed;
 mod function;
+mod poller;
 mod size;
 mod source;
 mod spec;
@@ -23,6 +24,8 @@ pub mod target;
 
 pub use daemon::Metrics;
 pub use function::{INSTALLED_FUNCTIONS_MAX, InstalledFunction};
+#[doc(hidden)]
+pub use poller::{POLL_TIME_MAX, Poller};
 pub use size::{Size, SizeError};
 pub use source::{ConfigError, boot_id, read_secret, read_text};
 pub use spec::{Spec, SpecError};

@@ -36,6 +36,7 @@ const BATCH_ACCESSES: usize = u128::BITS as usize;
 // The lead that a switch needs, as a share of the cache. It grows with what the leader has saved, so
 // that a short bad spell does not throw away a cache that took long to build. On a loop, two policies
 // that are equally good hit in different parts of a lap, and either can lead by almost a whole cache.
+// Only the policy that is loaded gets the low one, since to load another loses what it has learnt.
 const LEAD_OVER_KERNEL: f64 = 1.0 / 64.0;
 const LEAD_OVER_POLICY: std::ops::Range<f64> = 1.0 / 8.0..1.0;
 const LEAD_OF_KERNEL: std::ops::Range<f64> = 1.0 / 64.0..1.0 / 4.0;
@@ -209,7 +210,9 @@ impl Contest {
             (0, _) if !self.may_yield => f64::INFINITY,
             (0, _) => (LEAD_OF_KERNEL.start * cache + SAVINGS_AT_RISK * self.saved.max(0.0))
                 .min(LEAD_OF_KERNEL.end * cache),
-            (_, 0) => LEAD_OVER_KERNEL * cache * f64::from(1 << self.doublings),
+            (_, 0) if index == self.loaded => {
+                LEAD_OVER_KERNEL * cache * f64::from(1 << self.doublings)
+            }
             _ => {
                 (LEAD_OVER_POLICY.start * cache * f64::from(1 << self.doublings.saturating_sub(1)))
                     .max(self.saved.min(LEAD_OVER_POLICY.end * cache))

@@ -36,7 +36,9 @@ impl Installer {
     }
 
     pub(crate) fn follow_deployments(&mut self, shared: &Arc<Shared>, runtime: &Runtime) {
-        if self.follower.as_mut().is_some_and(Follower::poll) {
+        let Some(follower) = &mut self.follower else { return };
+        let trouble = follower.trouble();
+        if follower.poll() || follower.trouble() != trouble {
             tracing::info!("following a change of deployments");
             self.install(shared, runtime);
         }
@@ -46,6 +48,7 @@ impl Installer {
         let (mut functions, deployed) =
             (self.configured.clone(), self.follower.as_ref().map(Follower::deployed));
         let error = deployed.and_then(|it| add_deployed(&mut functions, it, &shared.functions));
+        let error = error.or_else(|| self.follower.as_ref()?.trouble());
         *shared.deployments.lock() = (deployed.map(|it| it.folder().into()), error);
         // On the control thread, so that no host finds the old one after it has been taken back.
         let (control, new) = (Arc::clone(shared), functions.clone());

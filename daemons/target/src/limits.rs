@@ -24,6 +24,8 @@ pub(crate) const METERED_FUNCTIONS_MAX: usize = 256;
 /// The most workers that start unless more are configured.
 pub(crate) const WORKERS_DEFAULT_MAX: usize = 4;
 
+/// How long a busy worker spins before it sleeps, unless configured.
+pub(crate) const POLL_TIME_DEFAULT: Duration = Duration::from_micros(50);
 /// From accepting a connection until it has connected and authenticated.
 pub(crate) const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
 /// The least time between two authentications of a connection that is already in use.

@@ -5,7 +5,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use downstack_control::target::{self as config, Config, Driver};
 use downstack_control::{ConfigError, Size};
@@ -22,7 +22,7 @@ use crate::installer::Installer;
 use crate::limits::{
     ADDRESS_DISCOVERY_CONNECTIONS_MAX, ADDRESS_HANDSHAKES_MAX, CONNECTIONS_MAX,
     DISCOVERY_CONNECTIONS_MAX, DRAIN_TIME_MAX, EXTENTS_MAX, HOST_CONNECTIONS_MAX, IDLE_TIME,
-    IN_CAPSULE_BYTES_DEFAULT, WORKERS_DEFAULT_MAX,
+    IN_CAPSULE_BYTES_DEFAULT, POLL_TIME_DEFAULT, WORKERS_DEFAULT_MAX,
 };
 use crate::quota::Quota;
 use crate::subsystem::{Settings, Subsystem};
@@ -135,8 +135,8 @@ pub struct Target {
     fixed: Fixed,
 }
 
-/// The settings that a reload cannot change: workers, driver and in-capsule size.
-type Fixed = (Option<usize>, Option<Driver>, Option<Size>);
+/// The settings that a reload cannot change: workers, driver, in-capsule size and polling time.
+type Fixed = (Option<usize>, Option<Driver>, Option<Size>, Option<u64>);
 
 impl Target {
     /// Finds what would stop `config` from starting, short of files and ports being in use. It
@@ -152,7 +152,8 @@ impl Target {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let count = config.workers.unwrap_or((cores / 2).clamp(1, WORKERS_DEFAULT_MAX));
         let descriptors = process::raise_descriptor_limit();
-        let (workers, driver) = Workers::start(count, config.driver)?;
+        let poll_time = config.poll_us.map_or(POLL_TIME_DEFAULT, Duration::from_micros);
+        let (workers, driver) = Workers::start(count, config.driver, poll_time)?;
         let disks: usize =
             config.subsystems.iter().map(|subsystem| subsystem.namespaces.len()).sum();
         let room = descriptors
@@ -191,7 +192,7 @@ impl Target {
             .thread_keep_alive(IDLE_TIME);
         let runtime = runtime.thread_name("control").enable_all().build()?;
         runtime.spawn(tidy(Arc::clone(&shared)));
-        let fixed = (config.workers, config.driver, config.in_capsule_size);
+        let fixed = (config.workers, config.driver, config.in_capsule_size, config.poll_us);
         let mut target = Self {
             shared,
             runtime: Some(runtime),
@@ -207,9 +208,10 @@ impl Target {
     /// Changes to `config`, disturbing only the hosts that lose their access. After an error the
     /// old configuration is still in effect.
     pub fn reload(&mut self, config: &Config) -> Result<(), Error> {
-        let (workers, driver, in_capsule) = self.fixed;
+        let (workers, driver, in_capsule, poll_us) = self.fixed;
         let changes = [
             ("workers", config.workers != workers),
+            ("poll_us", config.poll_us != poll_us),
             ("driver", config.driver != driver),
             ("in_capsule_size", config.in_capsule_size != in_capsule),
         ];

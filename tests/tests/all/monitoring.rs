@@ -5,7 +5,7 @@ use std::process::Command;
 
 use downstack_client::{Function, Place, Start};
 use downstack_pushdown::search_tree::{LowerBound, Query};
-use downstack_tests::{Daemon, NQN, Ran, binary, connect, scratch_dir};
+use downstack_tests::{Daemon, NQN, Ran, binary, connect, eventually, scratch_dir};
 use tempfile::TempDir;
 use zerocopy::IntoBytes;
 
@@ -116,4 +116,29 @@ fn the_doctor_has_a_fix_for_all_that_is_wrong() {
     assert_eq!(service()["health"], "ok");
     drop(target);
     assert!(service()["fix"].as_str().unwrap().contains("systemctl enable --now downstack-target"));
+}
+
+#[test]
+fn a_reload_that_is_refused_fails_with_the_reason() {
+    let (folder, _target) = target();
+    let reload = |from: &str, to: &str| {
+        let path = folder.path().join("t.toml");
+        fs::write(&path, fs::read_to_string(&path).unwrap().replace(from, to)).unwrap();
+        Ran::of(&mut Daemon::command(&folder, "--config t.toml --reload"), b"")
+    };
+    reload("'1MiB'", "'2MiB'").success();
+    let status = downstack(&folder, "status --json").json();
+    assert_eq!(status["target"]["namespaces"][0]["bytes"], 2 << 20);
+    reload("workers = 2", "workers = 1").fails_with("keeping the old configuration");
+}
+
+#[test]
+fn status_tells_of_a_damaged_record_of_deployments() {
+    let (folder, _target) = target();
+    let tells = || downstack(&folder, "status").success().contains("restore that file");
+    let record = folder.path().join("deployed/deployed.json");
+    fs::create_dir(folder.path().join("deployed")).and_then(|()| fs::write(&record, "{")).unwrap();
+    eventually("it was told of", tells);
+    fs::remove_file(record).unwrap();
+    eventually("it was forgotten", || !tells());
 }

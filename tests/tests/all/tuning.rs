@@ -14,7 +14,8 @@ const ODD_NAME: &str = "/data/<script>alert('&')</script>\n\u{202e}.sst";
 fn recording() -> Vec<u8> {
     let classes = vec!["1=thread:scan".parse().unwrap()];
     let cgroup = Some("/db \"one\"".into());
-    let header = Header { page_bytes: 4096, kernel: "6.12.0".into(), cgroup, classes };
+    let header =
+        Header { page_bytes: 4096, kernel: "6.12.0".into(), cgroup, selector: None, classes };
     let mut writer = Writer::new(Vec::new(), &header, u64::MAX).unwrap();
     let mut push = |entry| writer.push(&entry).unwrap();
     let event = |deed, file, page, pages| {

@@ -28,9 +28,9 @@ pub(crate) struct Args {
     /// How many seconds it is on trial on each host
     #[arg(long, value_name = "S", default_value_t = 30)]
     watch: u32,
-    /// By how many points the share of reads that miss, or of calls that fail, may rise
-    #[arg(long, value_name = "POINTS", default_value_t = 10, value_parser = clap::value_parser!(u8).range(..=100))]
-    tolerance: u8,
+    /// By how many points the share of reads that miss, or of calls that fail, may rise [default: by half of itself, and from 2 to 10]
+    #[arg(long, value_name = "POINTS", value_parser = clap::value_parser!(u8).range(..=100))]
+    tolerance: Option<u8>,
     /// Build, test and verify it, and change nothing on the hosts
     #[arg(long)]
     dry_run: bool,
@@ -62,7 +62,7 @@ impl Args {
         for (done, host) in hosts.iter().enumerate() {
             let outcome = host.carry_out(&order, &self.login);
             if !matches!(outcome, Ok(true)) {
-                self.account_for(&hosts[..done], &hosts[done + 1..]);
+                self.account_for(order.spec.name(), &hosts[..done], &hosts[done + 1..]);
                 return outcome.map(|_| ExitCode::from(1));
             }
         }
@@ -82,16 +82,21 @@ impl Args {
             object: object.map(hex::encode),
             cgroups: self.cgroup.clone(),
             watch_seconds: self.watch,
-            tolerance: self.tolerance.into(),
+            tolerance: self.tolerance.map(f64::from),
         };
         Ok((subject.spec, action))
     }
 
-    fn account_for(&self, before: &[Host], after: &[Host]) {
+    fn account_for(&self, name: &str, before: &[Host], after: &[Host]) {
         let names = |hosts: &[Host]| Vec::from_iter(hosts.iter().map(Host::to_string)).join(",");
         if !before.is_empty() && !self.dry_run {
-            let undo = if self.rollback { "" } else { "; --rollback takes it off them" };
-            println!("done on {}{undo}", names(before));
+            println!("done on {}", names(before));
+            if !self.rollback {
+                let hosts = names(before);
+                println!(
+                    "to undo that, deploy {name} --rollback --host {hosts}, with the same login"
+                );
+            }
         }
         if !after.is_empty() {
             println!("not tried on {}", names(after));

@@ -52,6 +52,9 @@ struct Load {
     /// Queues, each a TCP connection [default: one for every 128 of depth]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     queues: Option<u16>,
+    /// Spin for up to this many microseconds for a completion before sleeping; only with one queue
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    poll_us: u64,
     /// How long to measure, after a short warm-up
     #[arg(long, value_name = "S", default_value = "5", value_parser = seconds)]
     seconds: Duration,
@@ -111,7 +114,7 @@ impl Load {
 
     fn connect(&self) -> Result<Opened> {
         let mut options = Options::default();
-        options.queues = self.queues();
+        (options.queues, options.poll_time) = (self.queues(), Duration::from_micros(self.poll_us));
         options.depth = options.depth.max(usize::from(self.depth).div_ceil(options.queues));
         self.connection.open_with(options)
     }

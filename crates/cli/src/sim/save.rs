@@ -24,9 +24,14 @@ enum Sink {
 
 impl Destination {
     pub(super) fn open(path: &Path, input: &Input) -> Result<Self> {
+        Self::with_mode(path, input, 0o666)
+    }
+
+    /// `mode` is for a file that is new.
+    pub(super) fn with_mode(path: &Path, input: &Input, mode: u32) -> Result<Self> {
         let name = path.display().to_string();
         ensure!(!input.is_at(path), "{name} is the trace itself; name another file");
-        let sink = Sink::open(path).with_context(|| format!("cannot write {name}"))?;
+        let sink = Sink::open(path, mode).with_context(|| format!("cannot write {name}"))?;
         Ok(Self { name, sink })
     }
 
@@ -43,7 +48,7 @@ impl Destination {
 }
 
 impl Sink {
-    fn open(path: &Path) -> io::Result<Self> {
+    fn open(path: &Path, mode: u32) -> io::Result<Self> {
         let old = path.metadata().ok();
         if path.as_os_str() == "-" {
             return Ok(Self::Stream(Box::new(io::stdout())));
@@ -53,7 +58,7 @@ impl Sink {
         let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let folder = path.parent().unwrap_or(&path);
         folder.metadata()?;
-        let permissions = old.map_or(Permissions::from_mode(0o666), |it| it.permissions());
+        let permissions = old.map_or(Permissions::from_mode(mode), |it| it.permissions());
         let file = tempfile::Builder::new()
             .prefix(".downstack-")
             .permissions(permissions)

@@ -13,6 +13,8 @@ use crate::Verdict;
 use crate::output::{Output, table, wrapped};
 
 const LEVELS: &str = "Splitting the memory with an application's cache of decompressed blocks";
+/// Like a recording, a report has the names of files.
+const REPORT_MODE: u32 = 0o600;
 const POLICIES_SHOWN: usize = 5;
 const COST_MAX: f64 = 1e12;
 
@@ -58,7 +60,10 @@ impl Args {
         );
         let page_size = self.input.page_size;
         let mut input = self.input.open()?;
-        let report = self.report.map(|path| Destination::open(&path, &input)).transpose()?;
+        let report = self
+            .report
+            .map(|path| Destination::with_mode(&path, &input, REPORT_MODE))
+            .transpose()?;
         input.keep()?;
         let (survey, facts) =
             input.read("counting", |trace| Ok((Survey::of(trace)?, trace.facts().cloned())))?;

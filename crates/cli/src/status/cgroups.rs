@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use downstack_control::Size;
 use downstack_control::agent::{
-    AskError, AutoStatus, Cgroup, CgroupStatus, Hierarchy, Kubelet, Memory, Selector, State, Status,
+    AskError, AutoStatus, Cgroup, CgroupStatus, Hierarchy, Memory, Selector, State, Status,
 };
 
 use crate::output::{grouped, printable, table};
@@ -15,6 +15,7 @@ pub(super) fn paragraphs(status: &Status) -> Vec<String> {
         status.unmatched.iter().map(|it| format!("Waiting for {it}, which names no cgroup now.")),
     );
     parts.extend(parts.is_empty().then(|| "The agent manages no cgroup.".into()));
+    parts.extend(status.deployment_error.iter().map(|why| super::not_in_effect(why)));
     let probe = if status.watching_reads { "attached" } else { "detached" };
     parts.push(format!("The access probe is {probe}."));
     parts
@@ -29,7 +30,7 @@ pub(super) fn chosen(answer: Result<Status>, selectors: &[Selector]) -> Result<S
     let (hierarchy, managed) = (Hierarchy::find()?, std::mem::take(&mut status.cgroups));
     status.unmatched.clear();
     for selector in selectors {
-        let found = selector.find(&hierarchy, &Kubelet::default());
+        let found = selector.find(&hierarchy, &status.kubelet);
         ensure!(!found.is_empty(), "{selector} names no cgroup");
         for cgroup in found {
             status.cgroups.push(match managed.iter().find(|it| it.cgroup == cgroup.to_string()) {

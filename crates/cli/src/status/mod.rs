@@ -14,7 +14,7 @@ use serde::Serialize;
 pub(crate) use self::cgroups::headline;
 use crate::Verdict;
 use crate::agent::Socket;
-use crate::output::Output;
+use crate::output::{Output, printable};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -61,6 +61,10 @@ impl Sockets {
             target_error,
         })
     }
+}
+
+fn not_in_effect(why: &str) -> String {
+    printable(&format!("A deployment is not in effect: {why}"))
 }
 
 impl Args {

@@ -24,12 +24,7 @@ pub(super) fn paragraphs(status: &Status) -> Vec<String> {
     parts.extend(
         failed.map(|it| format!("A flush of {} has failed, so data may be lost.", name(it))),
     );
-    parts.extend(
-        status
-            .deployment_error
-            .iter()
-            .map(|why| printable(&format!("A deployed function is not in use: {why}"))),
-    );
+    parts.extend(status.deployment_error.iter().map(|why| super::not_in_effect(why)));
     parts
 }
 

@@ -6,7 +6,7 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::cgroup::{Hierarchy, subfolders};
 use super::select::last_name;
@@ -16,7 +16,7 @@ use super::settings::Pattern;
 const BRANCHES: [&str; 4] = ["kubepods", "kubelet", "burstable", "besteffort"];
 
 /// Where the kubelet keeps things.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Kubelet {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::pods::Kubelet;
 use super::select::Selector;
 use super::settings::Settings;
 use crate::Spec;
@@ -64,6 +65,12 @@ pub struct Status {
     /// The folder of deployments that it follows.
     #[serde(default)]
     pub deployed: Option<PathBuf>,
+    /// Why it cannot.
+    #[serde(default)]
+    pub deployment_error: Option<String>,
+    /// Where it looks for pods.
+    #[serde(default)]
+    pub kubelet: Kubelet,
 }
 
 /// The state of a cgroup.

@@ -145,6 +145,17 @@ impl Deployed {
         self.releases.iter().rev().filter(is_current)
     }
 
+    /// The cgroups that this policy has been given, less those that another has been given since.
+    pub fn cgroups_of(&self, policy: &Release) -> Vec<Selector> {
+        let name = policy.spec.name();
+        let newer = || self.in_effect(policy.kind).take_while(|it| it.spec.name() != name);
+        let is_taken = |it: &Selector| {
+            newer().flat_map(|newer| &newer.cgroups).any(|theirs| theirs.is_same(it))
+        };
+        let given = self.current(policy.kind, name).into_iter().flat_map(|it| &it.cgroups);
+        given.filter(|it| !is_taken(it)).cloned().collect()
+    }
+
     /// Puts a release into effect, and forgets the oldest of its name if there are too many.
     pub fn push(&mut self, release: Release) {
         let is_alike = |it: &Release| it.is(release.kind, release.spec.name());
@@ -162,13 +173,17 @@ impl Deployed {
             .map(|at| self.releases.remove(at))
     }
 
-    /// Makes `settings` use the deployed object that has their policy's name, or its file's. A
-    /// release's parameters, if it has any, replace theirs.
+    /// Makes `settings` use the deployed object that has their policy's name, or its file's. The
+    /// parameters of a release that names no cgroup, if it has any, replace theirs.
     pub fn substitute(&self, settings: &mut Settings) {
         let stem = settings.object_path().and_then(|path| path.file_stem()?.to_str());
-        let name = stem.map_or_else(|| settings.policy.name().to_ascii_lowercase(), String::from);
-        let Some(release) = self.current(Kind::Policy, &name) else { return };
-        if release.spec.to_string() != name {
+        let name = stem.unwrap_or(settings.policy.name());
+        let lowered = stem.is_none().then(|| name.to_ascii_lowercase());
+        let release = self.current(Kind::Policy, name);
+        let Some(release) = release.or_else(|| self.current(Kind::Policy, &lowered?)) else {
+            return;
+        };
+        if release.cgroups.is_empty() && release.spec.to_string() != release.spec.name() {
             settings.policy = release.spec.clone();
         }
         if let Some(path) = self.path(release) {
@@ -201,6 +216,13 @@ impl Follower {
     /// What it has last been able to read.
     pub fn deployed(&self) -> &Deployed {
         &self.deployed
+    }
+
+    /// Why it cannot read the record now.
+    pub fn trouble(&self) -> Option<String> {
+        let error = &self.last_error;
+        (!error.is_empty())
+            .then(|| format!("{error}; restore that file, or remove it and deploy again"))
     }
 
     /// Looks again, and says whether anything has changed.

@@ -38,12 +38,12 @@ pub enum Action {
         kind: Kind,
         /// In hex. `auto` has none.
         object: Option<String>,
-        /// With none, those of its last release.
+        /// Besides those that it has.
         cgroups: Vec<Selector>,
         /// How long to watch it.
         watch_seconds: u32,
         /// By how many points the share of reads that miss, or of calls that fail, may rise.
-        tolerance: f64,
+        tolerance: Option<f64>,
     },
     /// Go back to what was there before it.
     RollBack,

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use super::{CONTROLLER_ID_MAX, IN_CAPSULE_BYTES_MAX, NAMESPACES_MAX, SUBSYSTEMS_MAX, WORKERS_MAX};
 use super::{Config, Namespace, Subsystem};
-use crate::{ConfigError, Size};
+use crate::{ConfigError, POLL_TIME_MAX, Size};
 
 type Checked = Result<(), ConfigError>;
 
@@ -14,6 +14,12 @@ impl Config {
     pub fn check(&self) -> Checked {
         let workers = (1..=WORKERS_MAX).contains(&self.workers.unwrap_or(1));
         self.require(workers, "workers", format!("there can be 1 to {WORKERS_MAX} workers"))?;
+        let poll_us_max = POLL_TIME_MAX.as_micros() as u64;
+        self.require(
+            self.poll_us <= Some(poll_us_max),
+            "poll_us",
+            format!("it can be up to {poll_us_max}"),
+        )?;
         let Size(in_capsule) = self.in_capsule_size.unwrap_or(Size(0));
         self.require(
             in_capsule <= IN_CAPSULE_BYTES_MAX && in_capsule.is_multiple_of(16),

@@ -17,6 +17,8 @@ pub const DEFAULT_SOCKET: &str = "/run/downstack-target/target.sock";
 pub enum Request {
     /// How is it?
     Status,
+    /// Read the configuration again. Only root and the target's own user may ask that.
+    Reload,
 }
 
 /// What the target answers.
@@ -24,7 +26,7 @@ pub enum Request {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Response {
-    /// To [`Request::Status`].
+    /// To either request, once it has been carried out.
     Status(Status),
     /// Why there is no other answer.
     Error(String),
@@ -51,7 +53,7 @@ pub struct Status {
     pub functions: Vec<FunctionStatus>,
     /// The folder of deployments that it follows.
     pub deployed: Option<PathBuf>,
-    /// Why a deployed function is not installed.
+    /// Why a deployment is not in effect.
     pub deployment_error: Option<String>,
 }
 
@@ -142,8 +144,15 @@ impl Histogram {
 impl Status {
     /// Asks the target that listens at `socket`. The error's kind is that of the socket's.
     pub fn ask(socket: &Path) -> io::Result<Self> {
+        Request::Status.send(socket)
+    }
+}
+
+impl Request {
+    /// As [`Status::ask`].
+    pub fn send(&self, socket: &Path) -> io::Result<Status> {
         let place = socket.display();
-        match crate::daemon::exchange(socket, &Request::Status) {
+        match crate::daemon::exchange(socket, self) {
             Ok(Response::Status(status)) => Ok(status),
             Ok(Response::Error(why)) => Err(io::Error::other(why)),
             Err(error) => Err(io::Error::new(

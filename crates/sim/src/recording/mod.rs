@@ -4,7 +4,7 @@ mod facts;
 mod reader;
 mod writer;
 
-use downstack_control::agent::ClassRule;
+use downstack_control::agent::{ClassRule, Selector};
 use downstack_policy::eviction::Class;
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +47,9 @@ pub struct Header {
     pub kernel: String,
     /// The cgroup, unless it was made for a command.
     pub cgroup: Option<String>,
+    /// How it was named.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub selector: Option<Selector>,
     /// What gave threads and files their classes.
     pub classes: Vec<ClassRule>,
 }

@@ -1,5 +1,6 @@
 //! What tuning has found, as figures and as sentences.
 
+use downstack_control::agent::Selector;
 use downstack_control::{Size, Spec};
 use serde::Serialize;
 
@@ -57,7 +58,7 @@ pub struct Verdict {
     pub best: Score,
     /// By the model `linux`.
     pub kernel: Score,
-    /// What no policy can beat.
+    /// What no policy can beat over the whole trace. In a part of it, one may.
     pub belady: Score,
     /// The memory with which the kernel would miss as little as `best` does.
     pub kernel_needs_bytes: Option<u64>,
@@ -220,11 +221,19 @@ impl Verdict {
             [&self.best, &self.kernel, &self.belady].map(|it| it.miss_ratio);
         let (policy, memory) = (&self.best.policy, Size(memory));
         if !self.beats_kernel {
+            let [searched, by_kernel] =
+                [&self.best, &self.kernel].map(|it| percent(it.searched_miss_ratio));
+            let doubt = (best < kernel).then(|| {
+                format!(
+                    " That is no clear gain in both parts of the trace: where it was searched, they miss {by_kernel} and {searched}."
+                )
+            });
             return vec![
                 format!(
-                    "Nothing beats the kernel, so leave it in charge. It misses {}, and the best policy, {policy}, {}.",
+                    "Nothing beats the kernel, so leave it in charge. It misses {}, and the best policy, {policy}, {}.{}",
                     percent(kernel),
-                    percent(best)
+                    percent(best),
+                    doubt.unwrap_or_default()
                 ),
                 format!("Belady's rule, which knows the future, misses {}.", percent(belady)),
             ];
@@ -265,9 +274,11 @@ pub(super) fn configuration(policy: &Spec, header: Option<&Header>, uses_classes
             .map(|it| if it.is_control() { format!("\\u{:04x}", it as u32) } else { it.into() })
             .collect()
     };
-    let cgroups = match header.and_then(|header| header.cgroup.as_deref()) {
-        Some(path) => format!("path = {}", quoted(path)),
-        None => "unit = \"your.service\"".into(),
+    let cgroups = match header.map(|it| (&it.selector, &it.cgroup)) {
+        Some((Some(Selector::Unit(unit)), _)) => format!("unit = {}", quoted(unit.as_str())),
+        Some((Some(Selector::Pod(pod)), _)) => format!("pod = {}", quoted(pod.as_str())),
+        Some((_, Some(path))) => format!("path = {}", quoted(path)),
+        _ => "unit = \"your.service\"".into(),
     };
     let mut text = format!("[[cgroup]]\n{cgroups}\npolicy = {}\n", quoted(&policy.to_string()));
     match header {

@@ -5,14 +5,18 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use downstack_control::agent::{self, CgroupStatus, Request, Response, State};
+use downstack_control::agent::{
+    self, Cgroup, CgroupStatus, Hierarchy, Request, Response, Selector, State,
+};
 use downstack_control::deployed::{Kind, Release};
 use downstack_control::target;
 use rustix::event::{PollFd, PollFlags, poll};
 
+use super::census::Census;
 use super::say;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const CENSUS_INTERVAL: Duration = Duration::from_millis(5);
 /// For the daemons to take up a release.
 const SWITCH_WAIT_MAX: Duration = Duration::from_secs(60);
 /// The target looks for deployments more often than this.
@@ -20,6 +24,8 @@ const TARGET_DELAY_MAX: Duration = Duration::from_millis(1500);
 /// With fewer pages read or calls made, a ratio says nothing.
 const PAGES_MIN: u64 = 10_000;
 const CALLS_MIN: u64 = 20;
+/// Unless a tolerance is given, a ratio may rise by half of itself, within these.
+const TOLERANCE: std::ops::Range<f64> = 0.02..0.1;
 
 /// Their control sockets.
 pub(super) struct Daemons {
@@ -28,10 +34,21 @@ pub(super) struct Daemons {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Watch {
+pub(super) struct Watch<'a> {
     pub(super) time: Duration,
     /// How much a ratio may rise.
-    pub(super) tolerance: f64,
+    pub(super) tolerance: Option<f64>,
+    /// Those that the order names, each of which must get the policy.
+    pub(super) cgroups: &'a [Cgroup],
+}
+
+impl Watch<'_> {
+    /// The highest ratio that passes.
+    fn bar(&self, before: Option<f64>) -> f64 {
+        let usual =
+            before.map_or(TOLERANCE.end, |it| (it / 2.0).clamp(TOLERANCE.start, TOLERANCE.end));
+        before.unwrap_or(0.0) + self.tolerance.unwrap_or(usual)
+    }
 }
 
 /// Reads and misses by cgroup, or calls and failures of the function.
@@ -98,18 +115,39 @@ impl Daemons {
         }
     }
 
+    /// The cgroups that these name now. Each must name one.
+    pub(super) fn find(&self, selectors: &[Selector]) -> Result<Vec<Cgroup>> {
+        let mut cgroups = Vec::new();
+        for selector in selectors {
+            let found = selector.find(&Hierarchy::find()?, &self.agent()?.kubelet);
+            ensure!(!found.is_empty(), "{selector} names no cgroup");
+            cgroups.extend(found);
+        }
+        Ok(cgroups)
+    }
+
     /// How things go without the release, over half as long as it is to be watched.
-    pub(super) fn baseline(&self, release: &Release, watch: Watch) -> Result<Ratios> {
+    pub(super) fn baseline(&self, release: &Release, watch: Watch<'_>) -> Result<Ratios> {
         let read = || match release.kind {
             Kind::Policy => Ok(reads(&self.agent()?.cgroups)),
             Kind::Function => anyhow::Ok(calls(&self.target()?, release)),
         };
         let first = read()?;
-        if !first.is_empty() && !watch.time.is_zero() {
-            say(format_args!("measuring what is there now, for {:?}", watch.time / 2))?;
-            pause(watch.time / 2)?;
+        if watch.time.is_zero() || first.is_empty() && watch.cgroups.is_empty() {
+            return Ok(Ratios::new());
         }
-        Ok(ratios(release.kind, &first, &read()?))
+        say(format_args!("measuring what is there now, for {:?}", watch.time / 2))?;
+        let unmanaged = watch.cgroups.iter().filter(|it| !first.contains_key(&it.to_string()));
+        let unmanaged = Vec::from_iter(unmanaged);
+        let mut census = (!unmanaged.is_empty()).then(|| Census::start(&unmanaged)).transpose()?;
+        let started = Instant::now();
+        while started.elapsed() < watch.time / 2 {
+            pause(CENSUS_INTERVAL)?;
+            census.iter_mut().for_each(Census::collect);
+        }
+        let mut last = read()?;
+        last.extend(census.into_iter().flat_map(|it| it.counts));
+        Ok(ratios(release.kind, &first, &last))
     }
 
     /// Fails, with the reason, unless the release at `path` comes up and stays healthy. Its ratios are
@@ -119,10 +157,10 @@ impl Daemons {
         release: &Release,
         path: Option<&Path>,
         before: &Ratios,
-        watch: Watch,
+        watch: Watch<'_>,
     ) -> Result<()> {
         let read = || match release.kind {
-            Kind::Policy => self.policy(release, path),
+            Kind::Policy => self.policy(release, path, watch.cgroups),
             Kind::Function => self.function(release),
         };
         let deadline = Instant::now() + SWITCH_WAIT_MAX;
@@ -133,6 +171,9 @@ impl Daemons {
             ensure!(Instant::now() < deadline, "it was not in use after {SWITCH_WAIT_MAX:?}");
             pause(POLL_INTERVAL)?;
         };
+        if watch.time.is_zero() {
+            return say("switched");
+        }
         say(format_args!("switched; watching it for {:?}", watch.time))?;
         let (started, mut halfway) = (Instant::now(), counts.clone());
         while started.elapsed() < watch.time {
@@ -143,44 +184,44 @@ impl Daemons {
             }
         }
         let after = ratios(release.kind, &halfway, &counts);
-        let (what, usual) = if release.kind == Kind::Policy {
-            ("reads miss", None)
-        } else {
-            ("calls fail", Some(0.0))
-        };
+        let what = if release.kind == Kind::Policy { "reads miss" } else { "calls fail" };
         for name in counts.keys() {
             let (then, Some(&now)) = (before.get(name).copied(), after.get(name)) else {
                 say(format_args!("{name:?}: too little was measured to judge it"))?;
                 continue;
             };
-            let against = then
-                .map(|then| format!(", against {:.1}% before", 100.0 * then))
-                .unwrap_or_default();
-            let finding = format!("{name:?}: {:.1}% of {what}{against}", 100.0 * now);
-            ensure!(then.or(usual).is_none_or(|then| now <= then + watch.tolerance), "{finding}");
+            let against = match then {
+                Some(then) => format!("against {:.1}% before", 100.0 * then),
+                None => "and too little was measured before to compare with".into(),
+            };
+            let finding = format!("{name:?}: {:.1}% of {what}, {against}", 100.0 * now);
+            let is_judged = then.is_some() || release.kind == Kind::Function;
+            ensure!(!is_judged || now <= watch.bar(then), "{finding}");
             say(finding)?;
         }
         Ok(())
     }
 
     /// `None` while it is being loaded.
-    fn policy(&self, release: &Release, path: Option<&Path>) -> Result<Option<Counts>> {
+    fn policy(
+        &self,
+        release: &Release,
+        path: Option<&Path>,
+        given: &[Cgroup],
+    ) -> Result<Option<Counts>> {
         let (status, name) = (self.agent()?, path.unwrap_or(release.spec.name().as_ref()));
         let uses = |it: &&CgroupStatus| {
             it.policy.as_ref().is_some_and(|policy| Path::new(policy.name()) == name)
         };
         let users: Vec<_> = status.cgroups.iter().filter(uses).collect();
-        if users.is_empty() {
-            match release.cgroups.iter().find(|it| status.unmatched.contains(it)) {
-                Some(selector) => bail!("{selector} names no cgroup"),
-                None if release.cgroups.is_empty() => {
-                    bail!("no cgroup here has a policy of that name; give --cgroup")
-                }
-                None => {
-                    bail!("`downstack policy set` or `unset` overrides it; reload the agent first")
-                }
-            }
+        for name in given.iter().filter(|it| it.exists()).map(Cgroup::to_string) {
+            let user = users.iter().find(|it| it.cgroup == name).with_context(|| {
+                format!("`downstack policy set` or `unset` overrides it in {name:?}; reload the agent first")
+            })?;
+            let reason = user.reason.as_deref().unwrap_or_default();
+            ensure!(user.state != State::StoodDown, "it cannot help {name:?}: {reason}");
         }
+        ensure!(!users.is_empty(), "no cgroup here has a policy of that name; give --cgroup");
         if let Some(failed) = users.iter().find(|it| it.state == State::Failed) {
             bail!(
                 "it failed in {:?}: {}",
@@ -233,4 +274,19 @@ impl Daemons {
 fn calls(status: &target::Status, release: &Release) -> Counts {
     let named = status.functions.iter().filter(|it| it.name == release.spec.name());
     named.map(|it| (it.name.clone(), [it.lengths.count(), it.failures])).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_low_ratio_may_rise_by_less_than_a_high_one() {
+        let bar = |tolerance, before| {
+            (100.0 * Watch { time: Duration::ZERO, tolerance, cgroups: &[] }.bar(before)).round()
+        };
+        let usual = [None, Some(0.01), Some(0.1), Some(0.5)].map(|before| bar(None, before));
+        assert_eq!(usual, [10.0, 3.0, 15.0, 60.0]);
+        assert_eq!(bar(Some(0.3), Some(0.01)), 31.0);
+    }
 }

@@ -2,6 +2,7 @@
 //!
 //! It says what it does on standard output. It exits with 1 if it has had to roll back.
 
+mod census;
 mod health;
 mod store;
 
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use downstack_control::INSTALLED_FUNCTIONS_MAX;
-use downstack_control::agent::{Selector, Settings};
+use downstack_control::agent::Settings;
 use downstack_control::deployed::{Action, Kind, ORDER_BYTES_MAX, Order, Release};
 use sha2::{Digest, Sha256};
 
@@ -53,7 +54,8 @@ pub fn carry_out() -> Result<ExitCode> {
             verify(&release, object.as_deref())?;
             let watch = Watch {
                 time: Duration::from_secs((*watch_seconds).into()),
-                tolerance: tolerance / 100.0,
+                tolerance: tolerance.map(|points| points / 100.0),
+                cgroups: &daemons.find(cgroups)?,
             };
             deploy(&order, &daemons, release, object.as_deref(), watch)
         }
@@ -85,18 +87,18 @@ fn deploy(
     daemons: &Daemons,
     mut release: Release,
     object: Option<&[u8]>,
-    watch: Watch,
+    watch: Watch<'_>,
 ) -> Result<ExitCode> {
     let mut store = Store::open(&daemons.folder(Some(release.kind))?, order.is_dry_run)?;
-    let current = store.deployed.current(release.kind, release.spec.name());
-    let new_cgroups: Vec<Selector> = release.cgroups.clone();
-    if let Some(current) = current.filter(|_| release.cgroups.is_empty()) {
-        release.cgroups.clone_from(&current.cgroups);
-    }
-    // An older release may since have lost its cgroups to another policy.
-    if store.deployed.in_effect(release.kind).next() == Some(&release)
-        || current == Some(&release) && new_cgroups.is_empty()
-    {
+    let (given, kept) = (std::mem::take(&mut release.cgroups), store.deployed.cgroups_of(&release));
+    let new =
+        Vec::from_iter(given.into_iter().filter(|it| !kept.iter().any(|old| old.is_same(it))));
+    let is_same = new.is_empty()
+        && store.deployed.current(release.kind, release.spec.name()).is_some_and(|current| {
+            (&current.spec, &current.sha256) == (&release.spec, &release.sha256)
+        });
+    release.cgroups = [kept, new].concat();
+    if is_same {
         say("it is deployed already")?;
         return Ok(ExitCode::SUCCESS);
     }

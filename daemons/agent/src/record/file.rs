@@ -20,21 +20,45 @@ pub(super) struct Output {
     thread: Option<JoinHandle<io::Result<()>>>,
 }
 
+/// The name that a file has until its recording has begun. If it is dropped, so is the file, and
+/// one that was to be replaced is still there.
+pub(super) struct Draft {
+    name: Option<PathBuf>,
+    path: PathBuf,
+}
+
+impl Draft {
+    pub(super) fn keep(mut self) -> Result<()> {
+        let renamed = self.name.iter().try_for_each(|name| fs::rename(name, &self.path));
+        renamed.with_context(|| format!("cannot write {:?}", self.path))?;
+        self.name = None;
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = self.name.as_ref().map(fs::remove_file);
+    }
+}
+
 impl Output {
     /// Only its owner may read it, since it has the names of files. Under sudo that is the caller.
-    pub(super) fn create(path: &Path, replaces: bool) -> Result<Self> {
-        let failed = || format!("cannot write {path:?}");
+    pub(super) fn create(path: &Path, replaces: bool) -> Result<(Self, Draft)> {
         ensure!(path.as_os_str() != "-", "--output needs a file");
-        if let Some(old) = fs::symlink_metadata(path).ok().filter(|_| replaces) {
-            ensure!(old.is_file(), "{path:?} is not a regular file");
-            fs::remove_file(path).with_context(failed)?;
-        }
-        let mut file = match File::options().write(true).create_new(true).mode(0o600).open(path) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                bail!("{path:?} exists; name another with --output, or give --force")
-            }
-            file => file.with_context(failed)?,
+        let old = fs::symlink_metadata(path).ok().filter(|_| replaces);
+        ensure!(old.as_ref().is_none_or(|it| it.is_file()), "{path:?} is not a regular file");
+        let name = match old {
+            Some(_) => path.with_file_name(format!(".downstack-{}", std::process::id())),
+            None => path.into(),
         };
+        let mut file = match File::options().write(true).create_new(true).mode(0o600).open(&name) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                bail!("{name:?} exists; name another with --output, or give --force")
+            }
+            file => file.with_context(|| format!("cannot write {path:?}"))?,
+        };
+        let draft = Draft { name: Some(name), path: path.into() };
         let [user, group] =
             ["SUDO_UID", "SUDO_GID"].map(|name| std::env::var(name).ok()?.parse().ok());
         // Some filesystems have no owners.
@@ -44,7 +68,7 @@ impl Output {
             waiting.iter().try_for_each(|block| file.write_all(&block))?;
             file.sync_all()
         })?;
-        Ok(Self { path: path.into(), bytes: 0, blocks, thread: Some(thread) })
+        Ok((Self { path: path.into(), bytes: 0, blocks, thread: Some(thread) }, draft))
     }
 
     /// Waits until all of it is on the disk.

@@ -14,7 +14,7 @@ use downstack_sim::recording::Header;
 use downstack_usage::Record;
 use nix::sys::signal::Signal;
 
-use self::file::Output;
+use self::file::{Draft, Output};
 use self::recorder::{Recorder, Summary};
 use crate::command::{Command, Enclosure, block_signals, end_like};
 use crate::kernel::{Probes, check_requirements, page_shift};
@@ -33,18 +33,19 @@ pub fn record(args: &Record, json: bool) -> Result<ExitCode> {
     }
 }
 
-fn start(args: &Record, cgroup: &Cgroup) -> Result<Recorder> {
+fn start(args: &Record, cgroup: &Cgroup) -> Result<(Recorder, Draft)> {
     let header = Header {
         page_bytes: 1 << page_shift(),
         kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
         cgroup: args.cgroup.as_ref().map(|_| cgroup.to_string()),
+        selector: args.cgroup.clone(),
         classes: args.class.clone(),
     };
     cgroup.breakdown()?;
     let probes = Probes::load()?;
-    let output = Output::create(&args.output, args.force)?;
+    let (output, draft) = Output::create(&args.output, args.force)?;
     let time_max = args.seconds.map(|seconds| Duration::from_secs(seconds.into()));
-    Recorder::start(probes, cgroup, output, &header, args.max_size, time_max)
+    Ok((Recorder::start(probes, cgroup, output, &header, args.max_size, time_max)?, draft))
 }
 
 fn report(mut out: impl Write, summary: &Summary, json: bool) -> Result<()> {
@@ -66,7 +67,8 @@ fn of_cgroup(args: &Record, selector: &Selector, json: bool) -> Result<ExitCode>
             b.to_string()
         ),
     };
-    let mut recorder = start(args, &cgroup)?;
+    let (mut recorder, draft) = start(args, &cgroup)?;
+    draft.keep()?;
     let _ = writeln!(io::stderr(), "recording {:?}; Ctrl-C stops", cgroup.to_string());
     while recorder.turn()? && signals.next().is_none() {}
     report(io::stdout(), &recorder.finish()?, json)?;
@@ -77,13 +79,14 @@ fn of_cgroup(args: &Record, selector: &Selector, json: bool) -> Result<ExitCode>
 fn of_command(args: &Record, json: bool) -> Result<ExitCode> {
     let signals = block_signals()?;
     let enclosure = Enclosure::make(args.memory, args.parent.as_deref())?;
-    let mut recorder = start(args, enclosure.cgroup())?;
+    let (mut recorder, draft) = start(args, enclosure.cgroup())?;
     let mut command = match Command::spawn("downstack record", &args.command, &enclosure, &signals)?
     {
         Ok(command) => command,
-        Err(code) => return recorder.discard().map(|()| code),
+        Err(code) => return Ok(code),
     };
-    let mut follow = || {
+    let follow = || {
+        draft.keep()?;
         while recorder.turn()? && command.attend()?.is_none() {}
         anyhow::Ok(())
     };

@@ -210,11 +210,6 @@ impl Recorder {
         output.close()?;
         Ok(summary)
     }
-
-    /// Removes the file.
-    pub(super) fn discard(self) -> Result<()> {
-        Ok(std::fs::remove_file(self.path)?)
-    }
 }
 
 impl Scribe {

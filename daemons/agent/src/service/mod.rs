@@ -191,6 +191,8 @@ impl Service {
         let mut status = self.agent.status()?;
         status.unmatched = self.rules.unmatched(self.follower.deployed());
         status.deployed = Some(self.config.deployed.clone());
+        status.deployment_error = self.follower.trouble();
+        status.kubelet = self.config.kubelet.clone();
         Ok(Response::Status(status))
     }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::TcpStream;
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use downstack_control::target::Driver as Kind;
 use parking_lot::Mutex;
@@ -40,9 +40,13 @@ impl Mailbox {
 
 impl Workers {
     /// Starts `count` workers on the driver that is asked for, or else on the best that works.
-    pub(crate) fn start(count: usize, asked: Option<Kind>) -> io::Result<(Self, Kind)> {
+    pub(crate) fn start(
+        count: usize,
+        asked: Option<Kind>,
+        poll_time: Duration,
+    ) -> io::Result<(Self, Kind)> {
         if asked != Some(Kind::Epoll) {
-            match Self::start_on(count, Uring::new) {
+            match Self::start_on(count, move |bell| Uring::new(bell, poll_time)) {
                 Ok(workers) => return Ok((workers, Kind::IoUring)),
                 Err(error) if asked.is_some() => return Err(error),
                 Err(error) => tracing::warn!(
@@ -53,7 +57,10 @@ impl Workers {
         Ok((Self::start_on(count, Epoll::new)?, Kind::Epoll))
     }
 
-    fn start_on<D>(count: usize, new_driver: fn(Bell) -> io::Result<D>) -> io::Result<Self>
+    fn start_on<D>(
+        count: usize,
+        new_driver: impl Fn(Bell) -> io::Result<D> + Copy + Send + 'static,
+    ) -> io::Result<Self>
     where
         D: Driver<Socket = TcpStream> + 'static,
     {

@@ -4,7 +4,8 @@ mod needs_tools;
 
 use std::fs;
 
-use downstack_control::deployed::{Deployed, Kind, RECORD, TRIAL};
+use downstack_control::agent::Settings;
+use downstack_control::deployed::{Deployed, Kind, RECORD, Release, TRIAL};
 use downstack_tests::{Ran, scratch_dir, xtask};
 
 const FIXTURE: &str = include_str!("../../../fixtures/deployed-1.json");
@@ -31,6 +32,30 @@ fn a_record_of_version_1_reads_as_it_always_has() {
     ] {
         let error = read(RECORD, &FIXTURE.replace(from, to)).unwrap_err().to_string();
         assert!(error.contains(wanted) && error.contains(RECORD), "{error}");
+    }
+}
+
+#[test]
+fn a_release_leaves_other_cgroups_alone() {
+    let release = |spec: &str, units: &[&str]| Release {
+        kind: Kind::Policy,
+        spec: spec.parse().unwrap(),
+        sha256: Some("1".repeat(64)),
+        cgroups: units.iter().map(|it| it.parse().unwrap()).collect(),
+    };
+    let mut deployed = Deployed::empty("/d".as_ref());
+    let mine = release("Mine:small=0.2", &["a", "b"]);
+    for it in [mine.clone(), release("lru:x=1", &[]), release("mru", &["a"])] {
+        deployed.push(it);
+    }
+    assert_eq!(deployed.cgroups_of(&mine), mine.cgroups[1..]);
+    for (rule, wanted) in [
+        ("Mine:small=0.5", "/d/objects/Mine-1111111111111111.o:small=0.5"),
+        ("LRU:x=2", "/d/objects/lru-1111111111111111.o:x=1"),
+    ] {
+        let mut settings = Settings::new(rule.parse().unwrap());
+        deployed.substitute(&mut settings);
+        assert_eq!(settings.policy.to_string(), wanted);
     }
 }
 

@@ -132,6 +132,28 @@ fn a_policy_is_kept_only_if_it_is_healthy() {
 
 #[test]
 #[ignore = "needs root, clang and sshd: cargo xtask test"]
+fn a_first_policy_is_compared_with_the_kernel_and_must_reach_each_cgroup() {
+    let site = Site::new();
+    let lab = &site.lab;
+    lab.file("data", 46);
+    lab.group("b", 32);
+    let (mut workload, _agent) = (lab.group("a", 32).workload(), lab.agent(""));
+    workload.begin("scan data 1000000");
+    site.ship("mru");
+    site.deploy("mine.o --cgroup TOP/a --cgroup TOP/typo --dry-run").fails_with("names no cgroup");
+    let said = site.deploy("mine.o --cgroup TOP/a --watch 2").success();
+    assert!(said.contains("of reads miss, against"), "{said}");
+
+    site.deploy("mine.o --cgroup TOP/b --watch 0").success();
+    assert_eq!(lab.status("a").policy, lab.status("b").policy);
+    lab.downstack("policy set TOP/b fifo").success();
+    site.ship("lru");
+    let ran = site.deploy("mine.o --cgroup TOP/b --watch 0");
+    assert!(ran.code == Some(1) && ran.out.contains("overrides it in"), "{ran:?}");
+}
+
+#[test]
+#[ignore = "needs root, clang and sshd: cargo xtask test"]
 fn hosts_go_in_turn_and_a_trial_that_is_cut_off_undoes_itself() {
     let site = Site::new();
     site.lab.group("a", 32);
@@ -139,7 +161,10 @@ fn hosts_go_in_turn_and_a_trial_that_is_cut_off_undoes_itself() {
     site.ship("mru");
     let ran = site.deploy("mine.o --host one,bare,third --cgroup TOP/a --watch 0");
     assert!(ran.code == Some(2) && ran.err.contains("no downstack-agent is listening"), "{ran:?}");
-    assert!(ran.out.contains("done on one") && ran.out.contains("not tried on third"), "{ran:?}");
+    assert!(
+        ran.out.contains("mine --rollback --host one") && ran.out.contains("not tried on third"),
+        "{ran:?}"
+    );
     let good = site.policy();
 
     site.ship("lru");

@@ -33,6 +33,9 @@ pub(crate) struct Args {
     /// Check the configuration and exit, changing nothing
     #[arg(long)]
     pub(crate) check: bool,
+    /// Have the target that is running read the configuration again, and fail if it refuses
+    #[arg(long, conflicts_with_all = ["check", "file", "memory", "import_nvmet"])]
+    pub(crate) reload: bool,
     /// The least important messages to log: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     pub(crate) log_level: tracing::Level,
@@ -63,6 +66,9 @@ struct OneDisk {
     /// What the workers run on [default: io_uring where it is allowed]
     #[arg(long)]
     driver: Option<DriverName>,
+    /// How many microseconds a busy worker spins before it sleeps [default: 50]
+    #[arg(long, value_name = "N")]
+    poll_us: Option<u64>,
     /// Refuse every write
     #[arg(long)]
     read_only: bool,
@@ -97,7 +103,7 @@ impl Args {
         subsystem.allow_any_host = flags.allow_any_host.then_some(true);
         subsystem.namespaces.push(namespace);
         let mut config = Config::default();
-        config.workers = flags.workers;
+        (config.workers, config.poll_us) = (flags.workers, flags.poll_us);
         config.driver = flags.driver.map(|name| match name {
             DriverName::IoUring => Driver::IoUring,
             DriverName::Epoll => Driver::Epoll,

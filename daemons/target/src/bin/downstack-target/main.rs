@@ -21,7 +21,7 @@ const DEPLOYMENTS_INTERVAL: Duration = Duration::from_secs(1);
 const SERVING: &str = "serving";
 
 enum Wake {
-    Reload,
+    Reload(Option<service::Reload>),
     Stop,
     Time,
 }
@@ -46,6 +46,9 @@ fn run(args: &Args) -> Result<()> {
     if args.check {
         Target::check(&config)?;
         return Ok(writeln!(std::io::stdout(), "the configuration is valid")?);
+    } else if args.reload {
+        service::ask_to_reload(&config)?;
+        return Ok(writeln!(std::io::stdout(), "reloaded the configuration")?);
     }
 
     let signals = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -58,21 +61,27 @@ fn run(args: &Args) -> Result<()> {
 
     let mut target = Target::start(&config)?;
     tracing::info!("serving with {}", target.driver());
+    let (asker, mut reloads) = tokio::sync::mpsc::channel(1);
     let _socket =
-        args.is_service().then(|| service::start(&config, &target.monitor())).transpose()?;
+        args.is_service().then(|| service::start(&config, &target.monitor(), asker)).transpose()?;
     service::feed_watchdog(target.monitor())?;
     announce(&target, &config);
     notify::ready(SERVING);
     loop {
         match signals.block_on(async {
             tokio::select! {
-                _ = hangup.recv() => Wake::Reload,
+                _ = hangup.recv() => Wake::Reload(None),
+                Some(reply) = reloads.recv() => Wake::Reload(Some(reply)),
                 _ = terminate.recv() => Wake::Stop,
                 _ = interrupt.recv() => Wake::Stop,
                 () = tokio::time::sleep(DEPLOYMENTS_INTERVAL), if args.is_service() => Wake::Time,
             }
         }) {
-            Wake::Reload => reload(args, &mut target, &config),
+            Wake::Reload(reply) => {
+                let outcome = reload(args, &mut target, &config);
+                // Whoever asked may have gone.
+                drop(reply.map(|reply| reply.send(outcome)));
+            }
             Wake::Time => target.follow_deployments(),
             Wake::Stop => break,
         }
@@ -83,7 +92,7 @@ fn run(args: &Args) -> Result<()> {
 }
 
 /// `first` is the configuration that it started with.
-fn reload(args: &Args, target: &mut Target, first: &Config) {
+fn reload(args: &Args, target: &mut Target, first: &Config) -> Result<(), String> {
     notify::reloading();
     match args.config().and_then(|config| Ok(target.reload(&config).map(|()| config)?)) {
         Ok(config) => {
@@ -94,11 +103,13 @@ fn reload(args: &Args, target: &mut Target, first: &Config) {
             }
             tracing::info!("reloaded the configuration");
             notify::ready(SERVING);
+            Ok(())
         }
         Err(error) => {
             let trouble = format!("keeping the old configuration: {error:#}");
             tracing::error!("{trouble}");
             notify::ready(&trouble);
+            Err(trouble)
         }
     }
 }

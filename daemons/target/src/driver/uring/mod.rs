@@ -14,6 +14,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use downstack_control::Poller;
 use io_uring::types::{Fd, FsyncFlags, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use slab::Slab;
@@ -47,6 +48,7 @@ pub(crate) struct Uring {
     disk_ops: Slab<DiskWork>,
     events: VecDeque<Event>,
     bell: Bell,
+    poller: Poller,
     /// For what the ring cannot do: zeroing and discarding, which may take many calls.
     threads: DiskThreads,
 }
@@ -72,9 +74,9 @@ struct DiskWork {
 
 impl Uring {
     /// Needs Linux 6.1. Only the thread that makes it may use it.
-    pub(crate) fn new(bell: Bell) -> io::Result<Self> {
+    pub(crate) fn new(bell: Bell, poll_time: Duration) -> io::Result<Self> {
         let mut builder = IoUring::builder();
-        builder.setup_single_issuer().setup_defer_taskrun().setup_submit_all();
+        builder.setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag().setup_submit_all();
         let ring = builder.setup_cqsize(COMPLETIONS).build(SUBMISSIONS)?;
         let mut driver = Self {
             // SAFETY: `Drop` waits for every receive.
@@ -87,6 +89,7 @@ impl Uring {
             events: VecDeque::new(),
             threads: DiskThreads::new(bell.clone()),
             bell,
+            poller: Poller::new(poll_time),
         };
         driver.watch_bell();
         // A filter may allow setting a ring up and still refuse to enter it.
@@ -105,6 +108,41 @@ impl Uring {
         if unsafe { self.ring.submission().push(&entry) }.is_err() {
             self.overflow.push_back(entry);
         }
+    }
+
+    /// Submits, runs the deferred completions, and waits for one.
+    fn enter(&mut self, at_most: Option<Duration>) -> io::Result<()> {
+        let queued = self.ring.submission().len() as u32;
+        let submitter = self.ring.submitter();
+        let entered = match at_most {
+            // SAFETY: there is no argument. GETEVENTS is what runs the deferred completions.
+            Some(Duration::ZERO) => unsafe {
+                submitter.enter::<libc::sigset_t>(queued, 0, EnterFlags::GETEVENTS.bits(), None)
+            },
+            Some(time) => {
+                submitter.submit_with_args(1, &SubmitArgs::new().timespec(&Timespec::from(time)))
+            }
+            None => submitter.submit_and_wait(1),
+        };
+        match entered.as_ref().map_err(io::Error::raw_os_error) {
+            Err(Some(libc::ETIME | libc::EINTR | libc::EBUSY | libc::EAGAIN)) => Ok(()),
+            _ => entered.map(drop),
+        }
+    }
+
+    /// Submits, and spins on the flag by which the kernel says that it has a completion to run. Says
+    /// whether there is an event.
+    fn poll(&mut self) -> io::Result<bool> {
+        if !self.ring.submission().is_empty() {
+            self.enter(Some(Duration::ZERO))?;
+        }
+        if !self.ring.completion().is_empty() {
+            return Ok(true);
+        }
+        let queue = self.ring.submission();
+        let found = self.poller.spin(|| queue.taskrun().then_some(()));
+        drop(queue);
+        found.map_or(Ok(false), |()| self.enter(Some(Duration::ZERO)).map(|()| true))
     }
 
     fn watch_bell(&mut self) {
@@ -323,22 +361,11 @@ impl Driver for Uring {
             }
             self.overflow.pop_front();
         }
-        let queued = self.ring.submission().len() as u32;
-        let submitter = self.ring.submitter();
-        let entered = match if self.overflow.is_empty() { at_most } else { Some(Duration::ZERO) } {
-            // SAFETY: there is no argument. GETEVENTS is what runs the deferred completions.
-            Some(Duration::ZERO) => unsafe {
-                submitter.enter::<libc::sigset_t>(queued, 0, EnterFlags::GETEVENTS.bits(), None)
-            },
-            Some(time) => {
-                submitter.submit_with_args(1, &SubmitArgs::new().timespec(&Timespec::from(time)))
-            }
-            None => submitter.submit_and_wait(1),
-        };
-        match entered.as_ref().map_err(io::Error::raw_os_error) {
-            Err(Some(libc::ETIME | libc::EINTR | libc::EBUSY | libc::EAGAIN)) => Ok(()),
-            _ => entered.map(drop),
+        let at_most = if self.overflow.is_empty() { at_most } else { Some(Duration::ZERO) };
+        if at_most != Some(Duration::ZERO) && self.poller.is_due() && self.poll()? {
+            return Ok(());
         }
+        self.enter(at_most)
     }
 
     #[inline]

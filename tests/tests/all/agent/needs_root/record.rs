@@ -36,6 +36,9 @@ fn a_command_is_recorded_with_its_hits_and_names() {
     let page = fs::read_to_string(lab.path("report.html")).unwrap();
     assert!(page.contains("/da&#60;ta</td>") && page.contains("<td>workload</td>"));
     lab.downstack("record --parent TOP -- true").fails_with("--force");
+    assert_eq!(lab.downstack("record --force --parent TOP -- ./none").code, Some(127));
+    assert!(accesses(&lab) > 0 && lab.shell("ls -A | grep -c downstack") == "1\n");
+    assert_eq!(lab.shell("stat -c %a report.html"), "600\n");
 }
 
 #[test]

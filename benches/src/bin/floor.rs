@@ -1,0 +1,77 @@
+//! What loopback TCP alone allows: two threads that spin, and exchange bytes that nobody looks at.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::Parser;
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+/// The most in one system call.
+const CHUNK_BYTES: usize = 64 << 10;
+
+#[derive(Parser)]
+struct Args {
+    request_bytes: usize,
+    answer_bytes: usize,
+    depth: usize,
+    server_core: usize,
+    client_core: usize,
+    #[arg(long)]
+    seconds: f64,
+}
+
+/// One end. It sends `credit` messages, and one more for each that it receives.
+struct End {
+    stream: TcpStream,
+    core: usize,
+    /// Of a message that it receives, and of one that it sends.
+    bytes: [usize; 2],
+    credit: usize,
+}
+
+impl End {
+    /// Returns how many it has received.
+    fn exchange(&self, until: Instant) -> io::Result<usize> {
+        let mut cores = CpuSet::new();
+        cores.set(self.core);
+        sched_setaffinity(None, &cores)?;
+        self.stream.set_nodelay(true)?;
+        self.stream.set_nonblocking(true)?;
+        let moved = |result: io::Result<usize>| match result {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+            other => other,
+        };
+        let (mut chunk, mut received, mut sent) = (vec![1; CHUNK_BYTES], 0, 0);
+        while Instant::now() < until {
+            received += moved((&self.stream).read(&mut chunk))?;
+            let owed = (self.credit + received / self.bytes[0]) * self.bytes[1] - sent;
+            if owed > 0 {
+                sent += moved((&self.stream).write(&chunk[..owed.min(CHUNK_BYTES)]))?;
+            }
+        }
+        Ok(received / self.bytes[0])
+    }
+}
+
+fn main() -> Result<()> {
+    let Args { request_bytes, answer_bytes, depth, server_core, client_core, seconds } =
+        Args::parse();
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let stream = TcpStream::connect(listener.local_addr()?)?;
+    let client =
+        End { stream, core: client_core, bytes: [answer_bytes, request_bytes], credit: depth };
+    let server = End {
+        stream: listener.accept()?.0,
+        core: server_core,
+        bytes: [request_bytes, answer_bytes],
+        credit: 0,
+    };
+    let until = Instant::now() + Duration::try_from_secs_f64(seconds)?;
+    let answers = std::thread::scope(|scope| {
+        scope.spawn(|| server.exchange(until));
+        client.exchange(until)
+    })?;
+    Ok(writeln!(io::stdout(), r#"{{"ops_per_second":{}}}"#, answers as f64 / seconds)?)
+}

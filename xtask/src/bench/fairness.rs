@@ -1,0 +1,93 @@
+//! What a target does with other hosts, with many connections, and with none.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::Bench;
+use super::compare::{Run, Side, cpu_seconds, heading};
+use super::load::{Job, Served};
+use super::spdk::Backing;
+use crate::rig::Rig;
+
+/// A controller has at most 128 queues, so there are two clients.
+const QUEUES_EACH: u32 = 128;
+const SETTLE_TIME: Duration = Duration::from_secs(3);
+const IDLE_TIME: Duration = Duration::from_secs(5);
+
+pub(super) fn neighbour(bench: &Bench) -> Result<()> {
+    let ours = bench.memory_target()?;
+    let read = || bench.our_job((&ours).into(), Job::read(4, 1), "");
+    let beside = |depth: u32| {
+        let mut hog = bench.on_client("hog")?;
+        hog.args([ours.url(), &depth.to_string()]).stdout(Stdio::piped());
+        let mut hog = hog.spawn()?;
+        let is_running =
+            hog.stdout.take().and_then(|out| BufReader::new(out).lines().next()).is_some();
+        let run = read();
+        ensure!(is_running && hog.try_wait()?.is_none(), "the other host has stopped");
+        hog.kill().and_then(|()| hog.wait())?;
+        run
+    };
+    heading("Plain reads, while another host runs chains that use up their budget");
+    let sides = [
+        Side::new("alone", read),
+        Side::new("beside 1", || beside(1)),
+        Side::new("beside 128", || beside(128)),
+    ];
+    bench.compare(&Job::read(4, 1).to_string(), &sides).map(drop)
+}
+
+pub(super) fn connections(bench: &Bench) -> Result<()> {
+    let ours = bench.memory_target()?;
+    let client = |queues: u32, depth: u32| {
+        bench.our_job((&ours).into(), Job::read(4, queues * depth), &format!("--queues {queues}"))
+    };
+    let many = |depth: u32| {
+        let (a, b) = std::thread::scope(|scope| {
+            let other = scope.spawn(|| client(QUEUES_EACH, depth));
+            anyhow::Ok((
+                client(QUEUES_EACH, depth)?,
+                other.join().ok().context("a thread panicked")??,
+            ))
+        })?;
+        Ok(Run { rate: a.rate + b.rate, cores: [a.cores[0], a.cores[1] + b.cores[1]], ..a })
+    };
+    heading("4 KiB reads of a memory namespace");
+    for depth in [1, 8, 32] {
+        let sides =
+            [Side::new("256 connections", || many(depth)), Side::new("1", || client(1, depth))];
+        bench.compare(&format!("depth {depth} on each"), &sides)?;
+    }
+    Ok(())
+}
+
+pub(super) fn idle(bench: &Bench) -> Result<()> {
+    let (_folder, path) = bench.disk()?;
+    let measure = |name: &str, served: Served<'_>| {
+        let process = served.process.context("it is not ours")?;
+        bench.our_job(served, Job::write(128, 128), "--queues 16")?;
+        std::thread::sleep(SETTLE_TIME);
+        let (before, started) = (cpu_seconds(process), Instant::now());
+        std::thread::sleep(IDLE_TIME);
+        let percent = 100.0 * (cpu_seconds(process) - before) / started.elapsed().as_secs_f64();
+        let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
+        let kib = status.lines().find_map(|it| {
+            it.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<f64>().ok()
+        });
+        println!("| {name} | {percent:.3}% | {:.0} |", kib.context("it has ended")? / 1024.0);
+        Ok(())
+    };
+    println!(
+        "\nIdle, after a burst of writes to a file\n\n| Target | Of a core | MiB |\n|---|---|---|"
+    );
+    measure(
+        "Downstack",
+        (&Rig::serve(&bench.programs, &["--file".as_ref(), path.as_ref()])?).into(),
+    )?;
+    bench.spdk.iter().try_for_each(|spdk| {
+        spdk.serve(Backing::File(&path, "aio"))?.awake(|served| measure("SPDK", served))
+    })
+}

@@ -1,0 +1,205 @@
+//! Runs the target and the load generator of an SPDK that the user has built.
+
+use std::fs::{self, File};
+use std::net::{TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::Child;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::Bench;
+use super::blocks::DISK_BYTES;
+use super::compare::Run;
+use super::load::{Job, Served};
+use crate::rig::{cores, pinned};
+
+const NQN: &str = "nqn.2026-12.local.downstack:peer";
+const TARGET: &str = "nvmf_tgt";
+const PERF: &str = "spdk_nvme_perf";
+/// Besides a namespace in memory.
+const TARGET_MIB: u64 = 768;
+const PERF_MIB: &str = "256";
+const START_TRIES_MAX: u32 = 600;
+const START_RETRY: Duration = Duration::from_millis(100);
+
+/// The folder of its programs.
+pub(super) struct Spdk(PathBuf);
+
+#[derive(Clone, Copy)]
+pub(super) enum Backing<'a> {
+    Memory,
+    /// With the name of a back end: aio or uring.
+    File(&'a Path, &'static str),
+}
+
+/// It spins, and shares our target's core, so it is stopped whenever it is not being measured.
+pub(super) struct Target {
+    child: Child,
+    url: String,
+    folder: TempDir,
+}
+
+impl Spdk {
+    pub(super) fn find(folder: &Path) -> Result<Self> {
+        let has_both = |it: &PathBuf| [TARGET, PERF].iter().all(|name| it.join(name).is_file());
+        let found = ["build/bin", "bin", "."].map(|it| folder.join(it)).into_iter().find(has_both);
+        Ok(Self(
+            found
+                .with_context(|| format!("{folder:?} has no build/bin/{TARGET} and {PERF}"))?
+                .canonicalize()?,
+        ))
+    }
+
+    pub(super) fn serve(&self, backing: Backing<'_>) -> Result<Target> {
+        let (folder, core) = (tempfile::tempdir()?, cores()?[0]);
+        let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+        fs::write(
+            folder.path().join("target.json"),
+            configuration(backing, address.port()).to_string(),
+        )?;
+        let mib =
+            TARGET_MIB + if matches!(backing, Backing::Memory) { DISK_BYTES >> 20 } else { 0 };
+        let words = format!(
+            "--no-huge --no-pci --no-rpc-server --disable-cpumask-locks --json target.json -s {mib} -m [{core}]"
+        );
+        let log = File::create(folder.path().join("log"))?;
+        let mut command = pinned(self.0.join(TARGET), core);
+        command.current_dir(&folder).args(words.split(' ')).stdout(log.try_clone()?).stderr(log);
+        let mut target = Target {
+            child: command.spawn()?,
+            url: format!("nvme+tcp://{address}/{NQN}/1"),
+            folder,
+        };
+        for _ in 0..START_TRIES_MAX {
+            std::thread::sleep(START_RETRY);
+            if target.child.try_wait()?.is_some() {
+                break;
+            } else if TcpStream::connect(address).is_ok() {
+                return target.awake(|_| Ok(())).map(|()| target);
+            }
+        }
+        let log = fs::read_to_string(target.folder.path().join("log"))?;
+        bail!(
+            "{TARGET} did not start: {}",
+            log.lines().find(|it| it.contains("ERROR")).unwrap_or(&log)
+        )
+    }
+
+    pub(super) fn perf(&self, bench: &Bench, served: Served<'_>, job: Job) -> Result<Run> {
+        let (core, Job { bytes, depth, .. }) = (cores()?[1], job);
+        let mut perf = pinned(self.0.join(PERF), core);
+        let words = format!(
+            "--no-huge -s {PERF_MIB} -c [{core}] -L -q {depth} -o {bytes} -w {} -t {}",
+            job.pattern(),
+            bench.args.seconds
+        );
+        perf.args(words.split(' ')).args(["-r", &transport_id(served.url, &host_nqn())?]);
+        perf.args(["-H", "-I"].iter().filter(|_| job.has_digests));
+        let (output, cores) = bench.watch(&mut perf, served.process)?;
+        let figure = |start: &str| {
+            let line = output.lines().find(|line| line.trim_start().starts_with(start));
+            let word = line.and_then(|line| line.split_once(':')?.1.split_whitespace().next());
+            word.and_then(|it| it.trim_end_matches("us").parse().ok())
+                .with_context(|| format!("{PERF} printed no {start}: {output}"))
+        };
+        Ok(Run {
+            rate: figure("Total")?,
+            p50_us: figure("50.00000%")?,
+            p99_us: figure("99.00000%")?,
+            cores,
+        })
+    }
+}
+
+/// The one that our client has. Left to itself, the load generator sends an empty one.
+fn host_nqn() -> String {
+    let name = fs::read_to_string("/etc/nvme/hostnqn");
+    name.map_or("nqn.2026-12.local.downstack:client".into(), |it| it.trim().into())
+}
+
+/// Nothing is left to discovery, which would have it use every namespace that it found.
+fn transport_id(url: &str, host_nqn: &str) -> Result<String> {
+    const WHOLE: &str = "with --spdk, write the whole URL: nvme+tcp://HOST:PORT/NQN/NSID";
+    let parts = Vec::from_iter(url.strip_prefix("nvme+tcp://").context(WHOLE)?.split('/'));
+    let [address, nqn, nsid] = parts[..] else { bail!(WHOLE) };
+    let (host, port) = address.rsplit_once(':').context(WHOLE)?;
+    ensure!(
+        !url.contains(char::is_whitespace) && nsid.parse::<u16>().is_ok_and(|it| it > 0),
+        WHOLE
+    );
+    let (family, host) =
+        (if host.contains(':') { "IPv6" } else { "IPv4" }, host.trim_matches(['[', ']']));
+    Ok(format!(
+        "trtype:TCP adrfam:{family} traddr:{host} trsvcid:{port} subnqn:{nqn} ns:{nsid} hostnqn:{host_nqn}"
+    ))
+}
+
+/// The fastest that we have found on loopback: POSIX sockets without zero-copy, and a queue as deep as ours.
+fn configuration(backing: Backing<'_>, port: u16) -> Value {
+    let call = |method: &str, params: Value| json!({ "method": method, "params": params });
+    let disk = match backing {
+        Backing::Memory => call(
+            "bdev_malloc_create",
+            json!({ "name": "disk", "num_blocks": DISK_BYTES / 512, "block_size": 512 }),
+        ),
+        Backing::File(path, kind) => call(
+            &format!("bdev_{kind}_create"),
+            json!({ "name": "disk", "filename": path, "block_size": 512 }),
+        ),
+    };
+    let address = json!({ "trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": port.to_string() });
+    json!({ "subsystems": [
+        { "subsystem": "sock", "config": [
+            call("sock_set_default_impl", json!({ "impl_name": "posix" })),
+            call("sock_impl_set_options", json!({ "impl_name": "posix", "enable_zerocopy_send_server": false })),
+        ] },
+        { "subsystem": "bdev", "config": [disk] },
+        { "subsystem": "nvmf", "config": [
+            call("nvmf_create_transport", json!({ "trtype": "TCP", "max_queue_depth": 256 })),
+            call("nvmf_create_subsystem", json!({ "nqn": NQN, "allow_any_host": true })),
+            call("nvmf_subsystem_add_ns", json!({ "nqn": NQN, "namespace": { "bdev_name": "disk" } })),
+            call("nvmf_subsystem_add_listener", json!({ "nqn": NQN, "listen_address": address })),
+        ] },
+    ] })
+}
+
+impl Target {
+    pub(super) fn awake<T>(&self, work: impl FnOnce(Served<'_>) -> Result<T>) -> Result<T> {
+        kill_process(Pid::from_child(&self.child), Signal::CONT)?;
+        let result = work(Served { url: &self.url, process: Some(self.child.id()) });
+        kill_process(Pid::from_child(&self.child), Signal::STOP)?;
+        result
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        // It may have ended already.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_whole_url_is_given_to_the_load_generator() {
+        let id = super::transport_id("nvme+tcp://[::1]:4420/nqn.a:b/2", "nqn.h").unwrap();
+        assert_eq!(
+            id,
+            "trtype:TCP adrfam:IPv6 traddr:::1 trsvcid:4420 subnqn:nqn.a:b ns:2 hostnqn:nqn.h"
+        );
+        for url in [
+            "nvme+tcp://a:1",
+            "nvme+tcp://a:1/nqn.a",
+            "nvme+tcp://a:1/nqn.a/0",
+            "nvme+tcp://a:1/nqn.a ns:1/2",
+        ] {
+            assert!(super::transport_id(url, "nqn.h").is_err(), "{url}");
+        }
+    }
+}
