@@ -202,6 +202,7 @@ impl Shared {
             let count = socket.finished.len();
             self.slots.add_permits(count);
             for (caller, completed) in socket.finished.drain(..) {
+                socket.poller.earn();
                 // The caller may have stopped waiting.
                 drop(caller.send(completed));
             }

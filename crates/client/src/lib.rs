@@ -24,7 +24,8 @@
 //! let start = Start::of::<LowerBound>(&Query { root: 32, key: 7 });
 //! let answer = disk.run(&function, start.request()).await?;
 //! assert_eq!((answer.reads, &answer.output[..]), (2, [8u64, 80].as_bytes()));
-//! # Ok::<(), Box<dyn std::error::Error>>(()) })
+//! # Ok::<_, Box<dyn std::error::Error>>(()) })?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
 //! [`Namespace`] needs a tokio runtime. [`blocking::Namespace`] needs none. For files on a

@@ -33,9 +33,9 @@ pub struct Options {
     pub reconnect_time: Duration,
     /// The silence after which the target may drop this host. 10 s by default.
     pub keep_alive: Duration,
-    /// How long to spin for a completion before sleeping, up to 10 ms. That cuts the latency on a
-    /// fast network, and holds up the runtime's thread meanwhile. It stops by itself while it does
-    /// not pay, and is not done with several queues. Zero by default.
+    /// How long to spin for a completion before sleeping, up to 1 ms. Unused time adds up, to 20 times
+    /// this. That cuts the latency on a fast network, and holds up the runtime's thread meanwhile. It
+    /// stops by itself while it does not pay, and is not done with several queues. Zero by default.
     pub poll_time: Duration,
     /// CRC32C digests. None by default.
     pub digests: Digests,

@@ -19,7 +19,8 @@
 //!
 //! let store = Store::open(disk).await?;
 //! assert_eq!(store.get(b"cherry").await?.as_deref(), Some(&b"red"[..]));
-//! # Ok::<(), Box<dyn std::error::Error>>(()) })
+//! # Ok::<_, Box<dyn std::error::Error>>(()) })?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
 //! docs/kv.md describes the format, and how one store replaces another.

@@ -26,11 +26,17 @@ pub(crate) trait Replay: Send {
 
     /// From now on this many pages fit, which its tables must have room for.
     fn resize(&mut self, pages: u64);
+
+    /// From now on, each time that it comes to hold `full` pages, it evicts `pages` of them at once.
+    fn evict_in_rounds(&mut self, full: u64, pages: u64);
 }
 
 struct Running<P: Policy> {
     engine: Engine<P>,
     prefetches: bool,
+    /// See [`Replay::evict_in_rounds`].
+    full: u64,
+    round_pages: u64,
 }
 
 impl<P: Policy<Data: Send> + Send> Replay for Running<P> {
@@ -46,6 +52,9 @@ impl<P: Policy<Data: Send> + Send> Replay for Running<P> {
                 self.tell(Event::removed(access.key()));
             } else if !self.engine.request(access.key(), access.class()) {
                 misses += u64::from(access.is_counted());
+                if self.engine.counts().resident >= self.full {
+                    self.evict_round();
+                }
                 match self.engine.counts() {
                     counts if counts.bad_victims | counts.stalls | counts.untracked == 0 => {}
                     counts if counts.bad_victims > 0 => return Err(Failure::BadVictim),
@@ -60,6 +69,10 @@ impl<P: Policy<Data: Send> + Send> Replay for Running<P> {
     fn resize(&mut self, pages: u64) {
         self.tell(Event::resize(pages));
     }
+
+    fn evict_in_rounds(&mut self, full: u64, pages: u64) {
+        (self.full, self.round_pages) = (full, pages);
+    }
 }
 
 impl<P: Policy> Running<P> {
@@ -67,6 +80,14 @@ impl<P: Policy> Running<P> {
     #[inline(never)]
     fn tell(&mut self, event: Event) {
         self.engine.handle(event, drop);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn evict_round(&mut self) {
+        let mut victims = Vec::new();
+        self.engine.handle(Event::evict(self.round_pages), |victim| victims.push(victim.key()));
+        victims.into_iter().for_each(|key| self.tell(Event::removed(key)));
     }
 }
 
@@ -80,7 +101,8 @@ impl Entry {
     pub(crate) fn of<P: Policy<Data: Send> + Send + 'static>() -> Self {
         let start = |setup: &Setup| -> Result<Box<dyn Replay>, Failure> {
             let engine = Engine::<P>::new(setup).map_err(|_| Failure::NoMemory)?;
-            Ok(Box::new(Running { engine, prefetches: setup.tables.nodes >= PREFETCH_NODES_MIN }))
+            let prefetches = setup.tables.nodes >= PREFETCH_NODES_MIN;
+            Ok(Box::new(Running { engine, prefetches, full: u64::MAX, round_pages: 0 }))
         };
         Self { about: const { &P::ABOUT }, start }
     }

@@ -24,7 +24,7 @@ pub(crate) const METERED_FUNCTIONS_MAX: usize = 256;
 /// The most workers that start unless more are configured.
 pub(crate) const WORKERS_DEFAULT_MAX: usize = 4;
 
-/// How long a busy worker spins before it sleeps, unless configured.
+/// How long a worker may spin for each event before it sleeps, unless configured.
 pub(crate) const POLL_TIME_DEFAULT: Duration = Duration::from_micros(50);
 /// From accepting a connection until it has connected and authenticated.
 pub(crate) const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
@@ -84,6 +84,8 @@ pub(crate) const HOST_BYTES_FAIR: usize = 64 << 20;
 /// The most that a worker keeps in unused buffers while it is busy.
 pub(crate) const SPARE_BYTES_MAX: usize = 64 << 20;
 /// The work, in fuel, after which a connection's chains wait for the other connections.
-pub(crate) const TURN_FUEL: u64 = 1 << 16;
+pub(crate) const TURN_FUEL: u64 = 1 << 13;
+/// While its chains can go on, a connection gathers their answers for this much work before it sends.
+pub(crate) const SEND_FUEL: u64 = 1 << 16;
 /// The most threads that one worker has making blocking calls to one disk.
 pub(crate) const DISK_THREADS_MAX: usize = 32;

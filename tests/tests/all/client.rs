@@ -71,6 +71,28 @@ fn every_size_and_digest_works_on_every_disk() {
 }
 
 #[test]
+fn a_client_that_polls_gets_every_answer_and_sees_the_target_go() {
+    let served = Served::memory("8MiB");
+    let polling = |micros| {
+        connect(&served.url(), |options| {
+            (options.poll_time, options.reconnect_time) =
+                (Duration::from_micros(micros), Duration::ZERO);
+        })
+    };
+    assert!(polling(1001).is_err_and(|error| error.to_string().contains("up to 1ms")));
+    let (disk, bytes) = (polling(1000).unwrap(), noise(1, 8 << 20));
+    disk.write(0, &bytes).unwrap();
+    // Answers of every size, some of them larger than one receive.
+    for len in (9..=20).map(|bits| 1 << bits) {
+        let reads = (0..8).map(|index| disk.as_async().read(index << 20, len));
+        let found = disk.block_on(try_join_all(reads)).unwrap();
+        assert!(found.iter().eq(bytes.chunks(1 << 20).map(|part| &part[..len])), "{len} bytes");
+    }
+    drop(served);
+    assert!(disk.read(0, 512).is_err());
+}
+
+#[test]
 fn threads_and_tasks_share_one_namespace() {
     let served = Served::memory("1MiB");
     let disk = served.connect();

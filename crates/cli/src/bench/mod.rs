@@ -52,7 +52,7 @@ struct Load {
     /// Queues, each a TCP connection [default: one for every 128 of depth]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     queues: Option<u16>,
-    /// Spin for up to this many microseconds for a completion before sleeping; only with one queue
+    /// Spin for about this many microseconds for each completion before sleeping; only with one queue
     #[arg(long, value_name = "N", default_value_t = 0)]
     poll_us: u64,
     /// How long to measure, after a short warm-up

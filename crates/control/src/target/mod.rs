@@ -39,7 +39,7 @@ pub struct Config {
     pub workers: Option<usize>,
     /// What they run on.
     pub driver: Option<Driver>,
-    /// For how many microseconds a busy worker spins before it sleeps.
+    /// For how many microseconds a worker may spin for each event before it sleeps.
     pub poll_us: Option<u64>,
     /// How much data an I/O command may carry in its capsule.
     pub in_capsule_size: Option<Size>,

@@ -6,7 +6,7 @@ use downstack_policy::eviction::runtime::abi::PAGES_MAX;
 use rayon::prelude::*;
 
 use super::sample::{Misses, Sample, WINDOWS};
-use super::{CHECKED, Scale, Score, Verdict, kernel, less_headroom};
+use super::{CHECKED, Scale, Score, Verdict, kernel};
 use crate::plot::Curve;
 use crate::recording::Facts;
 use crate::{Access, Error};
@@ -91,9 +91,7 @@ fn by_size(
     for score in &verdict.standings {
         if names.len() < POLICIES && !names.contains(&score.policy.name()) {
             names.push(score.policy.name());
-            curves.push(curve(score, &|pages| {
-                sample.replay(&score.policy, less_headroom(pages), WINDOWS)
-            })?);
+            curves.push(curve(score, &|pages| sample.replay(&score.policy, pages, WINDOWS))?);
         }
     }
     curves.push(curve(&verdict.kernel, &|pages| sample.replay(&kernel(), pages, WINDOWS))?);
@@ -118,7 +116,7 @@ fn blame(
     };
     sample.accesses.iter().filter(|it| it.is_counted()).for_each(|access| count(access, 0));
     sample.each_miss(&kernel(), pages, |access| count(access, 1))?;
-    sample.each_miss(&verdict.best.policy, less_headroom(pages), |access| count(access, 2))?;
+    sample.each_miss(&verdict.best.policy, pages, |access| count(access, 2))?;
     // A path can pass from one file to another, and a thread's name can have two classes.
     let mut by_name: BTreeMap<&str, [u64; 3]> = BTreeMap::new();
     for (name, counts) in names.iter().zip(counts).filter(|(_, counts)| counts[0] > 0) {

@@ -29,10 +29,6 @@ const ACCESSES_MIN: u64 = 1000;
 /// To beat the kernel is to save this share of its misses, and this many standard deviations.
 const GAIN_MIN: f64 = 0.02;
 const DEVIATIONS_MIN: f64 = 2.0;
-/// The agent keeps about this share of a cgroup free, and in a small one up to so many pages.
-const HEADROOM_SHARE: u64 = 128;
-const SMALL_HEADROOM_SHARE: u64 = 16;
-const SMALL_HEADROOM_PAGES_MAX: u64 = 256;
 /// A search for a size ends when it is known to within this ratio.
 const SIZE_PRECISION: f64 = 1.005;
 
@@ -55,12 +51,6 @@ fn named(policy: &str) -> Spec {
 
 fn kernel() -> Spec {
     named("linux")
-}
-
-/// What is left to a policy of a cache of `pages`.
-fn less_headroom(pages: u64) -> u64 {
-    pages
-        - (pages / HEADROOM_SHARE).max((pages / SMALL_HEADROOM_SHARE).min(SMALL_HEADROOM_PAGES_MAX))
 }
 
 /// Turns the pages of a cache into the memory of its cgroup.
@@ -147,7 +137,7 @@ fn judge(
     scale: Scale,
     facts: Option<&Facts>,
 ) -> Result<Verdict, Error> {
-    let mut search = Search::new(sample, less_headroom(pages));
+    let mut search = Search::new(sample, pages);
     let candidates = search.run()?;
     let score = |policy: &Spec, misses: Misses| Score {
         policy: policy.clone(),
@@ -156,8 +146,7 @@ fn judge(
         whole_miss_ratio: sample.ratio(&misses, 0..WINDOWS),
         misses,
     };
-    let replay =
-        |policy: &Spec| Ok(score(policy, sample.replay(policy, less_headroom(pages), WINDOWS)?));
+    let replay = |policy: &Spec| Ok(score(policy, sample.replay(policy, pages, WINDOWS)?));
     let standings: Vec<Score> = candidates
         .par_iter()
         .with_max_len(1)
@@ -193,7 +182,7 @@ fn judge(
         let all = (sample.distinct + sample.distinct / 8).clamp(pages, PAGES_MAX);
         let (more, less) = rayon::join(
             || least(pages..all, |pages| matches(&kernel(), pages, best)),
-            || least(1..pages, |pages| matches(&best.policy, less_headroom(pages), by_kernel)),
+            || least(1..pages, |pages| matches(&best.policy, pages, by_kernel)),
         );
         // Where the kernel hardly hits, almost any cache would match it.
         verdict.policy_needs_bytes =

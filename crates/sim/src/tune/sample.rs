@@ -14,6 +14,13 @@ const ACCESSES_WANTED: f64 = 4e6;
 const CACHE_PAGES_MIN: f64 = 8192.0;
 /// 2 GiB.
 const ACCESSES_MAX: usize = 1 << 27;
+/// The agent keeps about this share of a cgroup free, and in a small one up to so many pages.
+const HEADROOM_SHARE: u64 = 128;
+const SMALL_HEADROOM_SHARE: u64 = 16;
+const SMALL_HEADROOM_PAGES_MAX: u64 = 256;
+/// It evicts about this share of that at once, and no more than so many pages.
+const ROUND_SHARE: u64 = 2;
+const ROUND_PAGES_MAX: u64 = 512;
 
 /// The misses in each window, of the sample.
 #[derive(Clone)]
@@ -89,6 +96,23 @@ impl Sample {
         replay::cache(policy, self.sampled(pages), self.accesses.len() as u64)
     }
 
+    /// A page cache of `pages`. The agent keeps some of it free and evicts in rounds, which matters to
+    /// a policy that samples: new pages then lie together in its list, and many a sample has none.
+    fn page_cache(&self, policy: &Spec, pages: u64) -> Result<Box<dyn Replay>, Error> {
+        if *policy == super::kernel() {
+            return self.cache(policy, pages);
+        }
+        let small = (pages / SMALL_HEADROOM_SHARE).min(SMALL_HEADROOM_PAGES_MAX);
+        let headroom = (pages / HEADROOM_SHARE).max(small);
+        let round = (headroom / ROUND_SHARE).min(ROUND_PAGES_MAX);
+        let full = pages - headroom + round / 2;
+        let mut cache = self.cache(policy, full)?;
+        if round > 1 {
+            cache.evict_in_rounds(self.sampled(full), self.sampled(round));
+        }
+        Ok(cache)
+    }
+
     /// Replays the first `windows`, from a cold start.
     pub(super) fn replay(
         &self,
@@ -96,7 +120,7 @@ impl Sample {
         pages: u64,
         windows: usize,
     ) -> Result<Misses, Error> {
-        let mut cache = self.cache(policy, pages)?;
+        let mut cache = self.page_cache(policy, pages)?;
         let misses = (0..windows).map(|window| cache.replay(self.window(window)));
         misses
             .collect::<Result<_, _>>()
@@ -134,7 +158,7 @@ impl Sample {
         pages: u64,
         mut miss: impl FnMut(&Access),
     ) -> Result<(), Error> {
-        let mut cache = self.cache(policy, pages)?;
+        let mut cache = self.page_cache(policy, pages)?;
         for access in &self.accesses {
             let misses = cache.replay(std::slice::from_ref(access));
             if misses.map_err(|failure| Error::failed(policy, &failure))? > 0 {

@@ -22,7 +22,7 @@ use crate::buffer::{Batch, Buffer};
 use crate::storage::Disk;
 
 /// The most that one receive brings.
-const RECEIVE_BYTES: usize = 64 << 10;
+const RECEIVE_BYTES: usize = 256 << 10;
 /// The most parts that one system call sends.
 const SEND_PARTS_MAX: usize = 1024;
 

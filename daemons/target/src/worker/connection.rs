@@ -21,7 +21,7 @@ use crate::authentication::Authenticator;
 use crate::buffer::{Batch, Buffer};
 use crate::controller::Membership;
 use crate::driver::{DiskOp, Driver, Event, Token};
-use crate::limits::{TURN_FUEL, UNSENT_BYTES_MAX};
+use crate::limits::{SEND_FUEL, TURN_FUEL, UNSENT_BYTES_MAX};
 use crate::storage::{Disk, DiskKey};
 
 /// When a connection next needs a visit.
@@ -69,6 +69,8 @@ pub(super) struct Connection {
     pub(super) outbound_bytes: usize,
     /// What its chains have used in this turn.
     pub(super) turn_fuel: u64,
+    /// And in the turns since its last send.
+    unsent_fuel: u64,
     listed: bool,
     active: bool,
 }
@@ -110,6 +112,7 @@ impl Connection {
             inbound_bytes: 0,
             outbound_bytes: 0,
             turn_fuel: 0,
+            unsent_fuel: 0,
             listed: false,
             active: true,
         }
@@ -282,6 +285,12 @@ impl Connection {
         self.waiting[wait as usize].is_empty() && self.is_free(wait, cx)
     }
 
+    /// Whether a task is in that line that need wait no longer.
+    #[inline]
+    fn can_go<D>(&self, wait: Wait, cx: &Context<D>) -> bool {
+        !self.waiting[wait as usize].is_empty() && self.is_free(wait, cx)
+    }
+
     #[inline]
     pub(super) fn is_free<D>(&self, wait: Wait, cx: &Context<D>) -> bool {
         let has_room = |held| cx.has_room(held, self.host_held.get());
@@ -372,21 +381,21 @@ impl Connection {
         if self.waiting.iter().any(|line| !line.is_empty()) {
             self.resume_waiting(cx);
         }
-        self.turn_fuel = 0;
+        self.unsent_fuel += std::mem::take(&mut self.turn_fuel);
         self.tally.count(cx.index, || cx.driver.now());
         if self.phase != Phase::Open {
             self.wind_down(cx);
-        }
-        if self.phase != Phase::Closed {
-            self.move_bytes(cx);
         }
         let held = self.inbound_bytes + self.outbound_bytes + self.unsent_bytes();
         let before = std::mem::replace(&mut self.held, held);
         cx.held_bytes = cx.held_bytes + held - before;
         self.host_held.set(self.host_held.get() + held - before);
+        if self.phase != Phase::Closed {
+            self.move_bytes(cx);
+        }
 
         let waits = |wait: Wait| !self.waiting[wait as usize].is_empty();
-        let can_go = |wait: Wait| waits(wait) && self.is_free(wait, cx);
+        let can_go = |wait: Wait| self.can_go(wait, cx);
         match self.phase {
             Phase::Closed if self.receiving || self.sending.is_some() || self.disk_ops > 0 => {
                 Next::Event
@@ -422,7 +431,11 @@ impl Connection {
 
     #[inline]
     fn move_bytes<D: Driver>(&mut self, cx: &mut Context<D>) {
-        if self.sending.is_none() && !self.outbox.is_empty() {
+        // If so it has the next turn too, so nothing is left unsent.
+        let steps_on = self.phase == Phase::Open && self.can_go(Wait::Step, cx);
+        let gathers = steps_on && self.unsent_fuel < SEND_FUEL;
+        if self.sending.is_none() && !self.outbox.is_empty() && !gathers {
+            self.unsent_fuel = 0;
             let batch = std::mem::replace(&mut self.outbox, std::mem::take(&mut self.spare));
             self.sending = Some(batch.held_bytes());
             cx.driver.send(self.id, batch);

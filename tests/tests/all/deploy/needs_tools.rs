@@ -140,7 +140,8 @@ fn a_first_policy_is_compared_with_the_kernel_and_must_reach_each_cgroup() {
     let (mut workload, _agent) = (lab.group("a", 32).workload(), lab.agent(""));
     workload.begin("scan data 1000000");
     site.ship("mru");
-    site.deploy("mine.o --cgroup TOP/a --cgroup TOP/typo --dry-run").fails_with("names no cgroup");
+    let ran = site.deploy("mine.o --cgroup TOP/a --cgroup TOP/typo --dry-run");
+    assert!(ran.code == Some(2) && ran.err.contains("names no cgroup"), "{ran:?}");
     let said = site.deploy("mine.o --cgroup TOP/a --watch 2").success();
     assert!(said.contains("of reads miss, against"), "{said}");
 

@@ -66,7 +66,7 @@ struct OneDisk {
     /// What the workers run on [default: io_uring where it is allowed]
     #[arg(long)]
     driver: Option<DriverName>,
-    /// How many microseconds a busy worker spins before it sleeps [default: 50]
+    /// How many microseconds a worker may spin for each event before it sleeps [default: 50]
     #[arg(long, value_name = "N")]
     poll_us: Option<u64>,
     /// Refuse every write

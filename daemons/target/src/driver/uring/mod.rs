@@ -1,4 +1,5 @@
-//! The io_uring driver: one ring for a worker's sockets and disks, and one system call a turn.
+//! The io_uring driver: one ring for a worker's sockets and disks, and one system call a turn for
+//! all the sockets.
 //!
 //! The kernel uses an operation's memory until its completion. So that memory stays in a table
 //! here, untouched, until the completion is reaped, and `Drop` reaps them all.
@@ -28,6 +29,9 @@ use crate::storage::{Backing, Disk};
 /// The rings take 100 KiB together, which newer kernels count against the memlock limit.
 const SUBMISSIONS: u32 = 512;
 const COMPLETIONS: u32 = 2048;
+/// A disk that waits for the end of our turn runs dry. So an operation is submitted at once, unless
+/// the disks have plenty to do: for each so many under way, one more may share a system call.
+const DISK_OPS_PER_BATCHED: usize = 32;
 /// `IORING_RECVSEND_POLL_FIRST`: do not try a socket that is known to be empty.
 const POLL_FIRST: u16 = 1;
 
@@ -46,6 +50,7 @@ pub(crate) struct Uring {
     outstanding: usize,
     sockets: Vec<Option<Box<Socket>>>,
     disk_ops: Slab<DiskWork>,
+    unsubmitted_disk_ops: usize,
     events: VecDeque<Event>,
     bell: Bell,
     poller: Poller,
@@ -86,6 +91,7 @@ impl Uring {
             outstanding: 0,
             sockets: Vec::new(),
             disk_ops: Slab::new(),
+            unsubmitted_disk_ops: 0,
             events: VecDeque::new(),
             threads: DiskThreads::new(bell.clone()),
             bell,
@@ -205,6 +211,13 @@ impl Uring {
         // SAFETY: the buffer's bytes do not move with it, and it stays in `disk_ops` until this
         // operation's completion.
         unsafe { self.push(entry, DISK, index) };
+        self.unsubmitted_disk_ops += 1;
+        if self.unsubmitted_disk_ops > self.disk_ops.len() / DISK_OPS_PER_BATCHED {
+            self.unsubmitted_disk_ops = 0;
+            let queued = self.ring.submission().len() as u32;
+            // SAFETY: there is no argument. What fails stays queued for the next wait, which reports it.
+            let _ = unsafe { self.ring.submitter().enter::<libc::sigset_t>(queued, 0, 0, None) };
+        }
     }
 
     #[inline]
@@ -212,6 +225,7 @@ impl Uring {
         let (kind, index) = (completion.user_data() & 3, (completion.user_data() >> 2) as usize);
         let result = usize::try_from(completion.result()).map_err(|_| -completion.result());
         self.outstanding -= usize::from(kind != BELL);
+        self.poller.earn();
         match kind {
             RECEIVE => self.received(index, result, completion.flags()),
             SEND => {
@@ -240,13 +254,13 @@ impl Uring {
     fn received(&mut self, id: usize, result: Result<usize, i32>, flags: u32) -> Option<Event> {
         let buffer =
             cqueue::buffer_select(flags).map(|it| self.provided.take(it, result.unwrap_or(0)));
-        // Every buffer is back in the ring before the next submission.
         let starved = result == Err(libc::ENOBUFS);
         self.socket(id).has_more = starved || cqueue::sock_nonempty(flags);
         match buffer {
             Some(received) if received.len > 0 => return Some(Event::Received(id, Some(received))),
             Some(unused) => self.recycle(unused),
             None if starved => {
+                self.provided.note_starved();
                 self.receive(id);
                 return None;
             }
@@ -324,7 +338,7 @@ impl Driver for Uring {
 
     #[inline]
     fn recycle(&mut self, received: Received) {
-        self.provided.lend(received.id, received.buffer);
+        self.provided.recycle(received);
     }
 
     #[inline]
@@ -354,6 +368,8 @@ impl Driver for Uring {
     }
 
     fn wait(&mut self, at_most: Option<Duration>) -> io::Result<()> {
+        self.provided.replenish();
+        self.unsubmitted_disk_ops = 0;
         while let Some(entry) = self.overflow.front() {
             // SAFETY: the promise that was made to `push` for this entry.
             if unsafe { self.ring.submission().push(entry) }.is_err() {

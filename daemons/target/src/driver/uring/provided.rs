@@ -1,4 +1,7 @@
 //! Receive buffers that the kernel picks from, so that an idle connection holds none.
+//!
+//! The kernel takes them in turn, and copying is far faster into memory that is still in the cache.
+//! So it is lent only a few more than a turn uses, and those that were used last.
 
 use std::io;
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -18,6 +21,11 @@ pub(super) struct Provided {
     tail: u16,
     /// By ID. Those that are here may be written by the kernel, and are not to be touched.
     lent: Vec<Option<Buffer>>,
+    spare: Vec<(u16, Buffer)>,
+    /// The receives that have taken a buffer or found none in this turn.
+    demand: usize,
+    /// How many should be lent.
+    wanted: usize,
 }
 
 impl Provided {
@@ -38,13 +46,36 @@ impl Provided {
                 0,
             )?
         };
-        let mut provided = Self { ring, tail: 0, lent: (0..BUFFERS).map(|_| None).collect() };
-        (0..BUFFERS).for_each(|id| provided.lend(id, Buffer::new(RECEIVE_BYTES)));
-        Ok(provided)
+        let lent = (0..BUFFERS).map(|_| None).collect();
+        let spare = (0..BUFFERS).map(|id| (id, Buffer::new(RECEIVE_BYTES))).collect();
+        Ok(Self { ring, tail: 0, lent, spare, demand: 0, wanted: 1 })
+    }
+
+    /// Lends what the next turn may need.
+    #[inline]
+    pub(super) fn replenish(&mut self) {
+        if self.demand > 0 {
+            self.wanted = (self.wanted - 1).max(2 * std::mem::take(&mut self.demand));
+            self.wanted = self.wanted.min(BUFFERS.into());
+        }
+        while usize::from(BUFFERS) - self.spare.len() < self.wanted {
+            let (id, buffer) = self.spare.pop().expect("no more are wanted than there are");
+            self.lend(id, buffer);
+        }
+    }
+
+    /// Counts a receive that has found no buffer.
+    pub(super) fn note_starved(&mut self) {
+        self.demand += 1;
     }
 
     #[inline]
-    pub(super) fn lend(&mut self, id: u16, mut buffer: Buffer) {
+    pub(super) fn recycle(&mut self, received: Received) {
+        self.spare.push((received.id, received.buffer));
+    }
+
+    #[inline]
+    fn lend(&mut self, id: u16, mut buffer: Buffer) {
         let entries = self.ring.as_mut_ptr().cast::<BufRingEntry>();
         // SAFETY: the index is inside the mapping. There are as many entries as buffers, and this
         // buffer is not in the ring, so the kernel has finished with the entry at the tail. It
@@ -64,6 +95,7 @@ impl Provided {
     #[inline]
     pub(super) fn take(&mut self, id: u16, len: usize) -> Received {
         let buffer = self.lent[usize::from(id)].take().expect("the kernel names a lent buffer");
+        self.demand += 1;
         Received { buffer, len, id }
     }
 }
