@@ -251,7 +251,7 @@ impl Shared {
             Poll::Pending
                 if socket.sending.is_empty() && socket.poller.is_due() && self.is_awaiting() =>
             {
-                let look = || match rustix::io::read(&socket.stream, &mut socket.input[..]) {
+                let look = |_| match rustix::io::read(&socket.stream, &mut socket.input[..]) {
                     Err(Errno::AGAIN | Errno::INTR) => None,
                     read => Some(read),
                 };

@@ -17,6 +17,8 @@ use zerocopy::IntoBytes;
 use crate::connection::{Connection, succeeded};
 use crate::{Error, Options, Url};
 
+/// The longest spin, in multiples of [`Options::poll_time`].
+const POLL_TIMES_SAVED_MAX: u32 = 20;
 const ADMIN_DEPTH: usize = 31;
 const READY_POLL: Duration = Duration::from_millis(5);
 
@@ -108,7 +110,8 @@ impl Dialer {
             stream.set_nodelay(true).and_then(|()| stream.into_std()).map_err(unreachable)?;
         let runtime = if queue_id == 0 { &self.admin_runtime } else { &self.io_runtime };
         let polls = queue_id != 0 && self.options.queues == 1;
-        let poller = Poller::new(if polls { self.options.poll_time } else { Duration::ZERO });
+        let poll_time = if polls { self.options.poll_time } else { Duration::ZERO };
+        let poller = Poller::new(poll_time, POLL_TIMES_SAVED_MAX * poll_time);
         let connection = Connection::start(stream, &self.options, depth, poller, runtime);
 
         let keep_alive_ms =

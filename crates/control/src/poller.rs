@@ -9,8 +9,10 @@ use std::time::{Duration, Instant};
 
 /// The most that an event may earn.
 pub const POLL_TIME_MAX: Duration = Duration::from_millis(1);
-/// How many events' time can be saved up.
-const SAVED_EVENTS_MAX: u32 = 20;
+/// The most events that count between two spins. So only a thread that spins with profit saves much.
+const EVENTS_MAX: u32 = 20;
+/// After this long a spin lets other threads have the core, since the peer may be one of them.
+const YIELD_TIME: Duration = Duration::from_millis(1);
 const SKIPS_MAX: u32 = 1024;
 /// A spin that finds work takes this fraction off the penalty.
 const PARDON_DIVISOR: u32 = 16;
@@ -19,6 +21,7 @@ const PARDON_DIVISOR: u32 = 16;
 #[derive(Clone, Copy, Debug)]
 pub struct Poller {
     event_time: Duration,
+    spin_time_max: Duration,
     /// Those since the last spin, and the time that it left.
     events: u32,
     saved: Duration,
@@ -29,14 +32,14 @@ pub struct Poller {
 
 impl Poller {
     /// Each event earns `event_time`. With zero there is no spin.
-    pub fn new(event_time: Duration) -> Self {
-        Self { event_time, events: 0, saved: Duration::ZERO, skips: 0, penalty: 0 }
+    pub fn new(event_time: Duration, spin_time_max: Duration) -> Self {
+        Self { event_time, spin_time_max, events: 0, saved: Duration::ZERO, skips: 0, penalty: 0 }
     }
 
     /// Counts an event.
     #[inline]
     pub fn earn(&mut self) {
-        self.events = SAVED_EVENTS_MAX.min(self.events + 1);
+        self.events = EVENTS_MAX.min(self.events + 1);
     }
 
     /// Whether this wait should begin with [`Poller::spin`].
@@ -47,9 +50,9 @@ impl Poller {
         is_due
     }
 
-    /// Calls `look` until it finds something, or the time is used up.
+    /// Calls `look`, with the time so far, until it finds something or the time is used up.
     #[inline]
-    pub fn spin<T>(&mut self, look: impl FnMut() -> Option<T>) -> Option<T> {
+    pub fn spin<T>(&mut self, look: impl FnMut(Duration) -> Option<T>) -> Option<T> {
         let started = Instant::now();
         self.spin_by(|| started.elapsed(), look)
     }
@@ -58,16 +61,19 @@ impl Poller {
     fn spin_by<T>(
         &mut self,
         elapsed: impl Fn() -> Duration,
-        mut look: impl FnMut() -> Option<T>,
+        mut look: impl FnMut(Duration) -> Option<T>,
     ) -> Option<T> {
-        if let found @ Some(_) = look() {
+        if let found @ Some(_) = look(Duration::ZERO) {
             return found;
         }
         let earned = self.event_time * std::mem::take(&mut self.events);
-        let time = (self.saved + earned).min(self.event_time * SAVED_EVENTS_MAX);
+        let time = (self.saved + earned).min(self.spin_time_max);
         // The clock is read before the look, so that a spin that was preempted is one in vain.
         while let Some(left) = time.checked_sub(elapsed()) {
-            if let found @ Some(_) = look() {
+            if time - left > YIELD_TIME {
+                std::thread::yield_now();
+            }
+            if let found @ Some(_) = look(time - left) {
                 self.saved = left;
                 self.penalty -= self.penalty.div_ceil(PARDON_DIVISOR);
                 return found;
@@ -85,16 +91,17 @@ mod tests {
 
     use super::*;
 
-    const WAITS: u64 = 100_000;
+    const WAITS: u64 = 50_000;
 
     /// The share of waits that end in a sleep, and of their time that is spent spinning, if each
     /// follows one event and lasts `gap` microseconds.
     fn shares(event_us: u64, gap: impl Fn(u64) -> u64) -> (f64, f64) {
-        let (mut poller, spun) = (Poller::new(Duration::from_micros(event_us)), Cell::new(0));
+        let mut poller = Poller::new(Duration::from_micros(event_us), Duration::from_millis(20));
+        let spun = Cell::new(0);
         let sleeps = (0..WAITS).filter(|&wait| {
             let start = spun.get();
-            let elapsed = || Duration::from_micros(spun.get() - start);
-            let look = || (spun.replace(spun.get() + 1) + 1 - start >= gap(wait)).then_some(());
+            let elapsed = || Duration::from_micros(spun.replace(spun.get() + 10) + 10 - start);
+            let look = |time: Duration| (time.as_micros() >= gap(wait).into()).then_some(());
             poller.earn();
             !poller.is_due() || poller.spin_by(elapsed, look).is_none()
         });
@@ -104,15 +111,16 @@ mod tests {
 
     #[test]
     fn a_heavy_load_is_polled_through_its_lulls() {
-        assert_eq!(shares(50, |wait| if wait % 100 == 99 { 900 } else { 20 }).0, 0.0);
-        assert!(shares(50, |wait| if wait % 100 == 99 { 5000 } else { 20 }).0 < 0.011);
-        assert!(shares(50, |wait| if wait < WAITS / 2 { 5000 } else { 20 }).0 < 0.52);
+        assert_eq!(shares(50, |wait| if wait % 500 == 499 { 10_000 } else { 20 }).0, 0.0);
+        assert!(shares(50, |wait| if wait % 100 == 99 { 10_000 } else { 20 }).0 < 0.011);
+        assert!(shares(50, |wait| if wait < WAITS / 2 { 5000 } else { 20 }).0 < 0.53);
     }
 
     #[test]
     fn a_light_load_is_hardly_polled() {
-        assert!(shares(50, |_| 200).1 < 0.01);
+        assert!(shares(50, |_| 200).1 < 0.02);
         assert!(shares(50, |wait| if wait % 2 == 0 { 20 } else { 5000 }).1 < 0.01);
+        assert!(shares(50, |wait| if wait == WAITS - 1 { 1 << 30 } else { 20 }).1 < 0.001);
         assert_eq!(shares(0, |_| 20), (1.0, 0.0));
     }
 }

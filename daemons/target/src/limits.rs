@@ -26,6 +26,8 @@ pub(crate) const WORKERS_DEFAULT_MAX: usize = 4;
 
 /// How long a worker may spin for each event before it sleeps, unless configured.
 pub(crate) const POLL_TIME_DEFAULT: Duration = Duration::from_micros(50);
+/// The longest spin that a worker can save up for. It outlasts a hypervisor's time slice.
+pub(crate) const SPIN_TIME_MAX: Duration = Duration::from_millis(20);
 /// From accepting a connection until it has connected and authenticated.
 pub(crate) const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
 /// The least time between two authentications of a connection that is already in use.

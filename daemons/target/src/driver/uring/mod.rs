@@ -24,6 +24,7 @@ use self::provided::Provided;
 use super::threads::DiskThreads;
 use super::{Bell, DiskOp, Driver, Event, RECEIVE_BYTES, Received, SEND_PARTS_MAX, Token, entry};
 use crate::buffer::Batch;
+use crate::limits::SPIN_TIME_MAX;
 use crate::storage::{Backing, Disk};
 
 /// The rings take 100 KiB together, which newer kernels count against the memlock limit.
@@ -95,7 +96,7 @@ impl Uring {
             events: VecDeque::new(),
             threads: DiskThreads::new(bell.clone()),
             bell,
-            poller: Poller::new(poll_time),
+            poller: Poller::new(poll_time, SPIN_TIME_MAX),
         };
         driver.watch_bell();
         // A filter may allow setting a ring up and still refuse to enter it.
@@ -137,8 +138,8 @@ impl Uring {
     }
 
     /// Submits, and spins on the flag by which the kernel says that it has a completion to run. Says
-    /// whether there is an event.
-    fn poll(&mut self) -> io::Result<bool> {
+    /// whether the wait is over.
+    fn poll(&mut self, at_most: Option<Duration>) -> io::Result<bool> {
         if !self.ring.submission().is_empty() {
             self.enter(Some(Duration::ZERO))?;
         }
@@ -146,7 +147,9 @@ impl Uring {
             return Ok(true);
         }
         let queue = self.ring.submission();
-        let found = self.poller.spin(|| queue.taskrun().then_some(()));
+        let found = self
+            .poller
+            .spin(|time| (queue.taskrun() || at_most.is_some_and(|it| time >= it)).then_some(()));
         drop(queue);
         found.map_or(Ok(false), |()| self.enter(Some(Duration::ZERO)).map(|()| true))
     }
@@ -378,7 +381,7 @@ impl Driver for Uring {
             self.overflow.pop_front();
         }
         let at_most = if self.overflow.is_empty() { at_most } else { Some(Duration::ZERO) };
-        if at_most != Some(Duration::ZERO) && self.poller.is_due() && self.poll()? {
+        if at_most != Some(Duration::ZERO) && self.poller.is_due() && self.poll(at_most)? {
             return Ok(());
         }
         self.enter(at_most)
