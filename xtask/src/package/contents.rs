@@ -130,11 +130,24 @@ impl Stage<'_> {
     }
 }
 
+/// The manual and what it links to: each a folder, and how the names of its files end.
+const MANUAL: [(&str, &str); 7] = [
+    ("docs", ""),
+    ("crates/c/include", ".h"),
+    ("crates/c/include/downstack", ".h"),
+    ("examples/c", ".c"),
+    ("examples/cpp", ".cpp"),
+    ("examples/rust/src", ".rs"),
+    ("packaging/kubernetes", ".yaml"),
+];
+
 fn command_line(stage: &Stage<'_>, name: &str) -> Result<()> {
     stage.program(name)?;
     stage.copy(bpf::OBJECTS, ".o", "share/downstack/bpf")?;
     stage.copy("README.md", "", "share/doc/downstack")?;
-    stage.copy("docs", "", "share/doc/downstack/docs")
+    MANUAL.iter().try_for_each(|(folder, suffix)| {
+        stage.copy(folder, suffix, &format!("share/doc/downstack/{folder}"))
+    })
 }
 
 fn daemon(stage: &Stage<'_>, name: &str) -> Result<()> {
