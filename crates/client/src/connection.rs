@@ -175,14 +175,12 @@ impl Shared {
                 return Poll::Ready(error);
             }
             while check.as_mut().poll(cx).is_ready() {
-                if self
-                    .state
-                    .lock()
-                    .callers
-                    .iter()
-                    .flatten()
-                    .any(|(_, since)| since.elapsed() >= timeout)
-                {
+                let is_overdue = || {
+                    let state = self.state.lock();
+                    state.callers.iter().flatten().any(|(_, since)| since.elapsed() >= timeout)
+                };
+                // It may be this process that has stalled.
+                if is_overdue() && self.drain(&mut socket).map_or(true, |()| is_overdue()) {
                     return Poll::Ready(Error::Timeout(timeout));
                 }
                 check.as_mut().reset(tokio::time::Instant::now() + period);
@@ -195,27 +193,45 @@ impl Shared {
     /// It ends when a command has completed, so that the next can go out while the target still works.
     #[inline]
     fn turn(&self, socket: &mut Socket, cx: &mut Context<'_>) -> Result<(), Error> {
+        let mut is_over = false;
         loop {
-            self.send(socket, cx)?;
-            let Some(len) = self.receive(socket, cx)? else { return Ok(()) };
-            let parsed = self.parse(&socket.input[..len], &mut socket.finished);
-            let count = socket.finished.len();
-            self.slots.add_permits(count);
-            for (caller, completed) in socket.finished.drain(..) {
-                socket.poller.earn();
-                // The caller may have stopped waiting.
-                drop(caller.send(completed));
+            if let Err(error) = self.send(socket, cx) {
+                // The target may have answered, or said why it has closed.
+                return self.drain(socket).and(Err(error));
             }
-            parsed?;
-            if count > 0 {
-                self.send(socket, cx)?;
+            if is_over {
                 // Either way this task is polled again. Waking itself would put it before the callers.
                 if socket.stream.poll_read_ready(cx).is_ready() {
                     let _ = pin!(tokio::task::yield_now()).poll(cx);
                 }
                 return Ok(());
             }
+            let Some(len) = self.receive(socket, cx)? else { return Ok(()) };
+            is_over = self.deliver(socket, len)? > 0;
         }
+    }
+
+    /// Acts on `len` bytes of input, and says how many commands they have completed.
+    #[inline]
+    fn deliver(&self, socket: &mut Socket, len: usize) -> Result<usize, Error> {
+        let parsed = self.parse(&socket.input[..len], &mut socket.finished);
+        let count = socket.finished.len();
+        self.slots.add_permits(count);
+        for (caller, completed) in socket.finished.drain(..) {
+            socket.poller.earn();
+            // The caller may have stopped waiting.
+            drop(caller.send(completed));
+        }
+        parsed.map(|()| count)
+    }
+
+    /// Acts on all that has arrived.
+    #[cold]
+    fn drain(&self, socket: &mut Socket) -> Result<(), Error> {
+        while let Ok(len @ 1..) = rustix::io::read(&socket.stream, &mut socket.input[..]) {
+            self.deliver(socket, len)?;
+        }
+        Ok(())
     }
 
     #[inline]
@@ -252,10 +268,14 @@ impl Shared {
                 if socket.sending.is_empty() && socket.poller.is_due() && self.is_awaiting() =>
             {
                 let look = |_| match rustix::io::read(&socket.stream, &mut socket.input[..]) {
-                    Err(Errno::AGAIN | Errno::INTR) => None,
-                    read => Some(read),
+                    // A command from another thread ends the spin, and has woken this task.
+                    Err(Errno::AGAIN | Errno::INTR) => {
+                        (!self.state.lock().out.is_empty()).then_some(None)
+                    }
+                    read => Some(Some(read)),
                 };
-                socket.poller.spin(look).transpose().map_err(|errno| lost(errno.into()))?
+                let read = socket.poller.spin(look).flatten();
+                read.transpose().map_err(|errno| lost(errno.into()))?
             }
             Poll::Pending => None,
         };

@@ -11,8 +11,10 @@ use std::time::{Duration, Instant};
 pub const POLL_TIME_MAX: Duration = Duration::from_millis(1);
 /// The most events that count between two spins. So only a thread that spins with profit saves much.
 const EVENTS_MAX: u32 = 20;
-/// After this long a spin lets other threads have the core, since the peer may be one of them.
-const YIELD_TIME: Duration = Duration::from_millis(1);
+/// After this long, and each time that it has lasted twice as long, a spin offers its core to other
+/// threads. If the offer takes this long, one has used it, and may be the peer.
+const YIELD_TIME: Duration = Duration::from_micros(25);
+const TAKEN_TIME: Duration = Duration::from_micros(5);
 const SKIPS_MAX: u32 = 1024;
 /// A spin that finds work takes this fraction off the penalty.
 const PARDON_DIVISOR: u32 = 16;
@@ -54,13 +56,19 @@ impl Poller {
     #[inline]
     pub fn spin<T>(&mut self, look: impl FnMut(Duration) -> Option<T>) -> Option<T> {
         let started = Instant::now();
-        self.spin_by(|| started.elapsed(), look)
+        let is_core_wanted = || {
+            let offered = Instant::now();
+            std::thread::yield_now();
+            offered.elapsed() > TAKEN_TIME
+        };
+        self.spin_by(|| started.elapsed(), is_core_wanted, look)
     }
 
     #[inline]
     fn spin_by<T>(
         &mut self,
         elapsed: impl Fn() -> Duration,
+        is_core_wanted: impl Fn() -> bool,
         mut look: impl FnMut(Duration) -> Option<T>,
     ) -> Option<T> {
         if let found @ Some(_) = look(Duration::ZERO) {
@@ -68,12 +76,17 @@ impl Poller {
         }
         let earned = self.event_time * std::mem::take(&mut self.events);
         let time = (self.saved + earned).min(self.spin_time_max);
+        let mut yield_at = YIELD_TIME;
         // The clock is read before the look, so that a spin that was preempted is one in vain.
         while let Some(left) = time.checked_sub(elapsed()) {
-            if time - left > YIELD_TIME {
-                std::thread::yield_now();
+            let spent = time - left;
+            if spent > yield_at {
+                yield_at = 2 * spent;
+                if is_core_wanted() {
+                    break;
+                }
             }
-            if let found @ Some(_) = look(time - left) {
+            if let found @ Some(_) = look(spent) {
                 self.saved = left;
                 self.penalty -= self.penalty.div_ceil(PARDON_DIVISOR);
                 return found;
@@ -96,6 +109,10 @@ mod tests {
     /// The share of waits that end in a sleep, and of their time that is spent spinning, if each
     /// follows one event and lasts `gap` microseconds.
     fn shares(event_us: u64, gap: impl Fn(u64) -> u64) -> (f64, f64) {
+        shares_on(false, event_us, gap)
+    }
+
+    fn shares_on(is_shared: bool, event_us: u64, gap: impl Fn(u64) -> u64) -> (f64, f64) {
         let mut poller = Poller::new(Duration::from_micros(event_us), Duration::from_millis(20));
         let spun = Cell::new(0);
         let sleeps = (0..WAITS).filter(|&wait| {
@@ -103,7 +120,7 @@ mod tests {
             let elapsed = || Duration::from_micros(spun.replace(spun.get() + 10) + 10 - start);
             let look = |time: Duration| (time.as_micros() >= gap(wait).into()).then_some(());
             poller.earn();
-            !poller.is_due() || poller.spin_by(elapsed, look).is_none()
+            !poller.is_due() || poller.spin_by(elapsed, || is_shared, look).is_none()
         });
         let sleeps = sleeps.count() as f64 / WAITS as f64;
         (sleeps, spun.get() as f64 / (0..WAITS).map(gap).sum::<u64>() as f64)
@@ -114,6 +131,12 @@ mod tests {
         assert_eq!(shares(50, |wait| if wait % 500 == 499 { 10_000 } else { 20 }).0, 0.0);
         assert!(shares(50, |wait| if wait % 100 == 99 { 10_000 } else { 20 }).0 < 0.011);
         assert!(shares(50, |wait| if wait < WAITS / 2 { 5000 } else { 20 }).0 < 0.53);
+    }
+
+    #[test]
+    fn a_core_that_another_thread_wants_is_left_to_it() {
+        assert_eq!(shares_on(false, 50, |_| 40).0, 0.0);
+        assert!(shares_on(true, 50, |_| 40).1 < 0.01);
     }
 
     #[test]

@@ -14,7 +14,10 @@ fn errors_name_the_file_the_line_and_the_key() {
     let namespace = |rest: &str| format!("{HEAD}\n[[subsystem.namespace]]\n{rest}");
     for (text, start) in [
         ("\nworkers = 0\nsubsystem = []".into(), "etc/t.toml:2: workers: there can be 1 to 256"),
-        ("poll_us = 1001\nsubsystem = []".into(), "etc/t.toml:1: poll_us: it can be up to 1000"),
+        (
+            "poll_us = 1001\nsubsystem = []".into(),
+            "etc/t.toml:1: poll_us: polling can last up to 1000",
+        ),
         ("".into(), "etc/t.toml:1: missing field `subsystem`"),
         ("workers = 'two'".into(), "etc/t.toml:1: workers: invalid type"),
         ("workers = = 2".into(), "etc/t.toml:1: "),

@@ -14,6 +14,8 @@ use crate::rig::Rig;
 
 /// A controller has at most 128 queues, so there are two clients.
 const QUEUES_EACH: u32 = 128;
+/// One connection is at its fastest there.
+const LONE_DEPTH: u32 = 128;
 const SETTLE_TIME: Duration = Duration::from_secs(3);
 const IDLE_TIME: Duration = Duration::from_secs(5);
 
@@ -37,7 +39,12 @@ pub(super) fn neighbour(bench: &Bench) -> Result<()> {
         Side::new("beside 1", || beside(1)),
         Side::new("beside 128", || beside(128)),
     ];
-    bench.compare(&Job::read(4, 1).to_string(), &sides).map(drop)
+    let runs = bench.compare(&Job::read(4, 1).to_string(), &sides)?;
+    println!();
+    for (name, run) in &runs[1..] {
+        println!("p99 {name} is {:.1} times that alone", run.p99_us / runs[0].1.p99_us);
+    }
+    Ok(())
 }
 
 pub(super) fn connections(bench: &Bench) -> Result<()> {
@@ -56,19 +63,19 @@ pub(super) fn connections(bench: &Bench) -> Result<()> {
         Ok(Run { rate: a.rate + b.rate, cores: [a.cores[0], a.cores[1] + b.cores[1]], ..a })
     };
     heading("4 KiB reads of a memory namespace");
-    for depth in [1, 8, 32] {
-        let sides =
-            [Side::new("256 connections", || many(depth)), Side::new("1", || client(1, depth))];
-        bench.compare(&format!("depth {depth} on each"), &sides)?;
-    }
-    Ok(())
+    let mut sides = vec![Side::new(format!("1, at depth {LONE_DEPTH}"), || client(1, LONE_DEPTH))];
+    sides.extend(
+        [1, 8, 32]
+            .map(|depth| Side::new(format!("256, each at depth {depth}"), move || many(depth))),
+    );
+    bench.compare("connections", &sides).map(drop)
 }
 
 pub(super) fn idle(bench: &Bench) -> Result<()> {
     let (_folder, path) = bench.disk()?;
     let measure = |name: &str, served: Served<'_>| {
         let process = served.process.context("it is not ours")?;
-        bench.our_job(served, Job::write(128, 128), "--queues 16")?;
+        bench.our_job(served, Job::write(128, 512), "--queues 64")?;
         std::thread::sleep(SETTLE_TIME);
         let (before, started) = (cpu_seconds(process), Instant::now());
         std::thread::sleep(IDLE_TIME);

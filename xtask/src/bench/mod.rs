@@ -11,12 +11,13 @@ mod spdk;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 pub(crate) use self::compare::processor_ticks;
+use self::load::{Job, Served};
 use self::spdk::Spdk;
-use crate::shell::{build_release, target_dir};
+use crate::shell::{build_release, has_program, target_dir};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Part {
@@ -89,12 +90,19 @@ impl Args {
         );
         if spdk.is_some() {
             self.seconds = self.seconds.ceil();
+            // SPDK runs without huge pages, so our target, which inherits this, has none either.
+            rustix::thread::disable_transparent_huge_pages(true)?;
         }
         let parts = match (&self.parts[..], &self.against) {
             ([], Some(_)) => vec![Part::Memory, Part::Plots],
             ([], None) => Part::value_variants().into(),
             (parts, _) => parts.into(),
         };
+        ensure!(
+            self.against.is_none()
+                || parts.iter().any(|it| [Part::Memory, Part::Plots].contains(it)),
+            "--against is measured in the parts memory and plots"
+        );
         let folder =
             std::path::absolute(self.folder.clone().unwrap_or(target_dir().join("bench")))?;
         std::fs::create_dir_all(&folder)?;
@@ -102,6 +110,12 @@ impl Args {
         let programs = ["downstack", "downstack-target", "floor"].into_iter().chain(hog);
         let bench =
             Bench { programs: build_release(&Vec::from_iter(programs))?, args: self, folder, spdk };
+        if let Some(url) = &bench.args.against {
+            bench.drive(Served { url, process: None }, Job::read(4, 1)).context("--against")?;
+        }
+        if !has_program("fio") && parts.iter().any(|it| [Part::File, Part::Pushdown].contains(it)) {
+            eprintln!("the comparisons with local reads are left out: they need fio");
+        }
         parts.into_iter().try_for_each(|part| match part {
             Part::Memory => blocks::memory(&bench),
             Part::File => blocks::file(&bench),

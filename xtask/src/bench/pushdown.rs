@@ -70,7 +70,7 @@ pub(super) fn lookups(bench: &Bench) -> Result<()> {
     }
     for &depth in bench.args.depths.iter().filter(|_| has_program("fio")) {
         let sides = [
-            Side::new("pushed down", || on_file.reads(bench, depth)),
+            Side::new("pushed down; latency is a lookup's", || on_file.reads(bench, depth)),
             Side::new("local fio", || {
                 bench.fio(&path, Job { bytes: on_file.node_bytes, ..Job::read(0, depth) })
             }),

@@ -18,7 +18,7 @@ impl Config {
         self.require(
             self.poll_us <= Some(poll_us_max),
             "poll_us",
-            format!("it can be up to {poll_us_max}"),
+            format!("polling can last up to {poll_us_max} microseconds"),
         )?;
         let Size(in_capsule) = self.in_capsule_size.unwrap_or(Size(0));
         self.require(

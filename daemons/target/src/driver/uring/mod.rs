@@ -50,6 +50,8 @@ pub(crate) struct Uring {
     /// Operations that use our memory and have not been reaped.
     outstanding: usize,
     sockets: Vec<Option<Box<Socket>>>,
+    /// The sockets that are to receive. They take turns, since there may be more of them than buffers.
+    receivers: VecDeque<usize>,
     disk_ops: Slab<DiskWork>,
     unsubmitted_disk_ops: usize,
     events: VecDeque<Event>,
@@ -91,6 +93,7 @@ impl Uring {
             overflow: VecDeque::new(),
             outstanding: 0,
             sockets: Vec::new(),
+            receivers: VecDeque::new(),
             disk_ops: Slab::new(),
             unsubmitted_disk_ops: 0,
             events: VecDeque::new(),
@@ -163,6 +166,23 @@ impl Uring {
     #[inline]
     fn socket(&mut self, id: usize) -> &mut Socket {
         self.sockets[id].as_mut().expect("the socket is attached")
+    }
+
+    /// Starts receives until every buffer is spoken for.
+    #[inline]
+    fn start_receives(&mut self) {
+        let mut buffers = self.provided.replenish();
+        while let Some(id) = self.receivers.pop_front_if(|_| buffers > 0) {
+            let socket = self.socket(id);
+            buffers -= usize::from(socket.has_more);
+            let fd = Fd(socket.stream.as_raw_fd());
+            let entry = opcode::Recv::new(fd, std::ptr::null_mut(), RECEIVE_BYTES as u32)
+                .ioprio(if socket.has_more { 0 } else { POLL_FIRST })
+                .buf_group(provided::GROUP);
+            // SAFETY: it writes only to a provided buffer, which is left alone until a completion
+            // names it.
+            unsafe { self.push(entry.build().flags(squeue::Flags::BUFFER_SELECT), RECEIVE, id) };
+        }
     }
 
     /// Sends what is left of the socket's batch, and says whether there was any.
@@ -263,7 +283,6 @@ impl Uring {
             Some(received) if received.len > 0 => return Some(Event::Received(id, Some(received))),
             Some(unused) => self.recycle(unused),
             None if starved => {
-                self.provided.note_starved();
                 self.receive(id);
                 return None;
             }
@@ -326,17 +345,7 @@ impl Driver for Uring {
 
     #[inline]
     fn receive(&mut self, id: usize) {
-        let socket = self.socket(id);
-        let entry = opcode::Recv::new(
-            Fd(socket.stream.as_raw_fd()),
-            std::ptr::null_mut(),
-            RECEIVE_BYTES as u32,
-        )
-        .ioprio(if socket.has_more { 0 } else { POLL_FIRST })
-        .buf_group(provided::GROUP);
-        // SAFETY: it writes only to a provided buffer, which is left alone until a completion
-        // names it.
-        unsafe { self.push(entry.build().flags(squeue::Flags::BUFFER_SELECT), RECEIVE, id) };
+        self.receivers.push_back(id);
     }
 
     #[inline]
@@ -371,7 +380,6 @@ impl Driver for Uring {
     }
 
     fn wait(&mut self, at_most: Option<Duration>) -> io::Result<()> {
-        self.provided.replenish();
         self.unsubmitted_disk_ops = 0;
         while let Some(entry) = self.overflow.front() {
             // SAFETY: the promise that was made to `push` for this entry.
@@ -380,7 +388,9 @@ impl Driver for Uring {
             }
             self.overflow.pop_front();
         }
-        let at_most = if self.overflow.is_empty() { at_most } else { Some(Duration::ZERO) };
+        self.start_receives();
+        let has_more = !self.overflow.is_empty() || !self.receivers.is_empty();
+        let at_most = if has_more { Some(Duration::ZERO) } else { at_most };
         if at_most != Some(Duration::ZERO) && self.poller.is_due() && self.poll(at_most)? {
             return Ok(());
         }

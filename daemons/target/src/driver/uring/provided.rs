@@ -14,7 +14,8 @@ use crate::buffer::Buffer;
 use crate::driver::{RECEIVE_BYTES, Received};
 
 pub(super) const GROUP: u16 = 0;
-const BUFFERS: u16 = 64;
+/// What has been lent cannot be taken back, so an idle worker keeps all of these: 4 MiB.
+const BUFFERS: u16 = 16;
 
 pub(super) struct Provided {
     ring: MmapRaw,
@@ -22,7 +23,7 @@ pub(super) struct Provided {
     /// By ID. Those that are here may be written by the kernel, and are not to be touched.
     lent: Vec<Option<Buffer>>,
     spare: Vec<(u16, Buffer)>,
-    /// The receives that have taken a buffer or found none in this turn.
+    /// The receives that have taken a buffer in this turn.
     demand: usize,
     /// How many should be lent.
     wanted: usize,
@@ -51,9 +52,9 @@ impl Provided {
         Ok(Self { ring, tail: 0, lent, spare, demand: 0, wanted: 1 })
     }
 
-    /// Lends what the next turn may need.
+    /// Lends what the next turn may need, and says how many the kernel then has.
     #[inline]
-    pub(super) fn replenish(&mut self) {
+    pub(super) fn replenish(&mut self) -> usize {
         if self.demand > 0 {
             self.wanted = (self.wanted - 1).max(2 * std::mem::take(&mut self.demand));
             self.wanted = self.wanted.min(BUFFERS.into());
@@ -62,11 +63,7 @@ impl Provided {
             let (id, buffer) = self.spare.pop().expect("no more are wanted than there are");
             self.lend(id, buffer);
         }
-    }
-
-    /// Counts a receive that has found no buffer.
-    pub(super) fn note_starved(&mut self) {
-        self.demand += 1;
+        usize::from(BUFFERS) - self.spare.len()
     }
 
     #[inline]
