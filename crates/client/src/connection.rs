@@ -114,6 +114,12 @@ impl Connection {
         self.0.state.lock().traffic
     }
 
+    /// How many more commands it can take.
+    #[inline]
+    pub(crate) fn room(&self) -> usize {
+        self.0.slots.available_permits()
+    }
+
     pub(crate) fn has_failed(&self) -> bool {
         self.0.slots.is_closed()
     }

@@ -1,5 +1,6 @@
 //! One controller with its queues, from connecting until any of them is lost.
 
+use std::cmp::Reverse;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -108,12 +109,17 @@ impl Session {
         Ok(session)
     }
 
-    /// The queues take turns.
+    /// The queue with the most room, and of equals each in turn. So the commands that follow a batch of
+    /// completions go out together, where that came from.
     #[inline]
     pub(crate) fn queue(&self) -> &Connection {
         match &self.queues[..] {
             [only] => only,
-            queues => &queues[self.next_queue.fetch_add(1, Ordering::Relaxed) % queues.len()],
+            queues => {
+                let turn = self.next_queue.fetch_add(1, Ordering::Relaxed) % queues.len();
+                let in_turn = queues[turn..].iter().chain(&queues[..turn]);
+                in_turn.min_by_key(|queue| Reverse(queue.room())).expect("there is a queue")
+            }
         }
     }
 

@@ -29,6 +29,8 @@ const KERNEL: &str = "kernel";
 /// patient, since it takes over a cache that is full of other pages.
 const CANDIDATES: [&str; 6] =
     ["s3fifo:small=0.01", "mru:patience=2", "lfu", "arc", "sieve", "fifo"];
+/// mru's place among the entrants.
+const MRU: usize = 2;
 /// How many classes get candidates of their own.
 const CLASSES_MAX: usize = 2;
 const BATCH_ACCESSES: usize = u128::BITS as usize;
@@ -36,15 +38,15 @@ const BATCH_ACCESSES: usize = u128::BITS as usize;
 // The lead that a switch needs, as a share of the cache. It grows with what the leader has saved, so
 // that a short bad spell does not throw away a cache that took long to build. On a loop, two policies
 // that are equally good hit in different parts of a lap, and either can lead by almost a whole cache.
-// Only the policy that is loaded gets the low one, since to load another loses what it has learnt.
+// Only the favourite gets the low one.
 const LEAD_OVER_KERNEL: f64 = 1.0 / 64.0;
 const LEAD_OVER_POLICY: std::ops::Range<f64> = 1.0 / 8.0..1.0;
 const LEAD_OF_KERNEL: std::ops::Range<f64> = 1.0 / 64.0..1.0 / 4.0;
 const SAVINGS_AT_RISK: f64 = 1.0 / 8.0;
 /// A policy's lead must also be this many standard deviations, by McNemar's test.
 const DEVIATIONS_MIN: f64 = 4.0;
-/// The policy that is loaded has been learning, so it goes first with this much of the best lead.
-const LOADED_LEAD_SHARE: f64 = 0.5;
+/// The favourite goes first with this much of the best lead.
+const FAVOURITE_LEAD_SHARE: f64 = 0.5;
 /// Each switch doubles the lead that a policy needs, up to so many times, and one doubling is
 /// undone each time that this many caches have been missed.
 const DOUBLINGS_MAX: u32 = 4;
@@ -55,6 +57,8 @@ const STANDINGS_MISSED_CACHES: f64 = 4.0;
 const STANDINGS_READ_CACHES: f64 = 64.0;
 /// A cache that hits less often than once in so many misses has run dry.
 const DRY_MISSES_PER_HIT: f64 = 50.0;
+/// The kernel is taken to be in a loop when it has been so for this many caches of misses.
+const LOOP_DRY_CACHES: f64 = 1.0 / 16.0;
 
 /// The candidates for one cgroup. The first stands for the kernel.
 pub struct Contest {
@@ -203,6 +207,14 @@ impl Contest {
         }
     }
 
+    /// The first choice to take over from the kernel: the policy that is loaded, since it has been
+    /// learning. But a loop on which the kernel never hits has taught it nothing, and others match
+    /// mru there only for a few laps.
+    fn favourite(&self) -> usize {
+        let is_loop = self.entrants[0].dry_misses > LOOP_DRY_CACHES * self.capacities[0] as f64;
+        if is_loop { MRU } else { self.loaded }
+    }
+
     /// The lead with which this entrant takes over.
     fn bar(&self, index: usize) -> f64 {
         let cache = self.capacities[0] as f64;
@@ -210,7 +222,7 @@ impl Contest {
             (0, _) if !self.may_yield => f64::INFINITY,
             (0, _) => (LEAD_OF_KERNEL.start * cache + SAVINGS_AT_RISK * self.saved.max(0.0))
                 .min(LEAD_OF_KERNEL.end * cache),
-            (_, 0) if index == self.loaded => {
+            (_, 0) if index == self.favourite() => {
                 LEAD_OVER_KERNEL * cache * f64::from(1 << self.doublings)
             }
             _ => {
@@ -227,8 +239,9 @@ impl Contest {
         let ready = (0..self.entrants.len()).filter(|&index| lead(index) > self.bar(index));
         // Of equals, the first.
         let best = ready.rev().max_by(|&a, &b| lead(a).total_cmp(&lead(b)))?;
-        let keeps_loaded = self.leader == 0 && lead(self.loaded) >= LOADED_LEAD_SHARE * lead(best);
-        Some(if keeps_loaded { self.loaded } else { best })
+        let favourite = self.favourite();
+        let goes_first = self.leader == 0 && lead(favourite) >= FAVOURITE_LEAD_SHARE * lead(best);
+        Some(if goes_first { favourite } else { best })
     }
 
     fn switch(&mut self, winner: usize) {
@@ -341,16 +354,8 @@ mod tests {
             let leaders =
                 |name| follow(&mut contest(true), &format!("{name}:accesses=1e6:seed={seed}"));
             assert_eq!(leaders("zipf:pages=2e5"), [KERNEL, CANDIDATES[0]]);
-            for name in ["loop:pages=28000", "loop:pages=1e5"] {
-                // s3fifo keeps nine tenths as much of a loop as mru does.
-                let leaders = leaders(name);
-                let is_good =
-                    |it: &String| [CANDIDATES[0], "mru:patience=2"].contains(&it.as_str());
-                assert!(
-                    (2..=3).contains(&leaders.len()) && leaders[1..].iter().all(is_good),
-                    "{leaders:?}"
-                );
-            }
+            assert_eq!(leaders("loop:pages=28000"), [KERNEL, "mru:patience=2"]);
+            assert_eq!(leaders("loop:pages=1e5"), [KERNEL, "mru:patience=2"]);
             let beside_scans = leaders("get-scan:pages=2e5");
             assert!((2..=3).contains(&beside_scans.len()), "{beside_scans:?}");
             for name in
