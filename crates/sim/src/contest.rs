@@ -355,7 +355,8 @@ mod tests {
                 |name| follow(&mut contest(true), &format!("{name}:accesses=1e6:seed={seed}"));
             assert_eq!(leaders("zipf:pages=2e5"), [KERNEL, CANDIDATES[0]]);
             assert_eq!(leaders("loop:pages=28000"), [KERNEL, "mru:patience=2"]);
-            assert_eq!(leaders("loop:pages=1e5"), [KERNEL, "mru:patience=2"]);
+            // This one is longer than mru's patience.
+            assert_eq!(leaders("loop:pages=1e5"), [KERNEL, CANDIDATES[0]]);
             let beside_scans = leaders("get-scan:pages=2e5");
             assert!((2..=3).contains(&beside_scans.len()), "{beside_scans:?}");
             for name in
