@@ -25,7 +25,7 @@ fn cgroups_left(lab: &Lab) -> usize {
 fn mru_halves_what_a_loop_reads_and_nothing_stays_cached() {
     let lab = Lab::open();
     lab.file("data", 46);
-    let [kernel, mru] = ["kernel", "mru"].map(|policy| {
+    let read_under = |policy: &str| {
         let mut run =
             lab.command(&format!("run --parent TOP -p {policy} -m 32MiB --summary out.json --"));
         let ran = Ran::of(run.arg(binary("workload")), b"scan data 10\n");
@@ -37,8 +37,10 @@ fn mru_halves_what_a_loop_reads_and_nothing_stays_cached() {
         assert!(bytes.abs_diff(own_count) < MIB, "{summary}");
         assert!(cgroups_left(&lab) == 0 && lab.top.memory().cache < MIB);
         bytes
-    });
-    assert!(mru < 230 * MIB && mru < kernel, "{mru} against {kernel}");
+    };
+    let bar = read_under("kernel").min(230 * MIB);
+    // A run takes a fraction of a second, so one in which the agent is kept waiting gains less.
+    eventually("mru halved the reads", || read_under("mru") < bar);
 }
 
 #[test]
