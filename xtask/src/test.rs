@@ -1,5 +1,6 @@
 //! `cargo xtask test`: the lints, the tests that run anywhere, and then those that need more.
 
+use std::collections::BTreeSet;
 use std::panic::resume_unwind;
 use std::process::Command;
 
@@ -108,6 +109,8 @@ const TOOLCHAIN: Group = Group {
 };
 /// What `cargo test` is given for the groups.
 const IGNORED: &str = "--test all --test sandbox -- --ignored";
+/// These run one at a time. An agent that waits for a core leaves evictions to the kernel, which changes their counts.
+const AGENT: &str = "agent::needs_root::";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -158,6 +161,9 @@ impl Args {
                 .push((TOOLCHAIN.what.into(), test(&format!("{IGNORED} {}::", TOOLCHAIN.module))));
         }
         run_groups(&host)?;
+        if host.iter().any(|group| group.module == "needs_root") {
+            test(&format!("{IGNORED} {AGENT} --test-threads 1")).run()?;
+        }
         // The guests take turns, and leave a core idle for most of their time.
         let (guest, beside) = std::thread::scope(|scope| {
             let beside = scope.spawn(|| run_quietly(beside));
@@ -180,7 +186,11 @@ fn test(words: &str) -> Command {
 
 fn run_groups(groups: &[&Group]) -> Result<()> {
     let filters: String = groups.iter().map(|group| format!(" {}::", group.module)).collect();
-    if groups.is_empty() { Ok(()) } else { test(&format!("{IGNORED}{filters}")).run() }
+    if groups.is_empty() {
+        Ok(())
+    } else {
+        test(&format!("{IGNORED}{filters} --skip {AGENT}")).run()
+    }
 }
 
 /// Each run's output is printed when it ends, so that it does not mingle with another's.
@@ -245,7 +255,8 @@ fn apt(words: &str) -> bool {
 
 /// What cannot be installed is reported later, with the tests that it keeps out.
 fn install_packages() {
-    let missing: Vec<_> = GROUPS.iter().chain([&ROCKSDB]).flat_map(Group::missing).collect();
+    let missing: BTreeSet<_> = GROUPS.iter().chain([&ROCKSDB]).flat_map(Group::missing).collect();
+    let missing = Vec::from_iter(missing);
     if !missing.is_empty() {
         eprintln!("installing {}", missing.join(", "));
         let _ =

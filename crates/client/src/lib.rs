@@ -47,6 +47,7 @@ mod pushdown;
 pub mod recording;
 mod registrations;
 mod session;
+mod spread;
 #[doc(hidden)]
 pub mod threads;
 mod url;

@@ -1,7 +1,6 @@
 //! One controller with its queues, from connecting until any of them is lost.
 
-use std::cmp::Reverse;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -14,6 +13,7 @@ use zerocopy::FromBytes;
 use crate::connection::Connection;
 use crate::handshake::Dialer;
 use crate::registrations::Registrations;
+use crate::spread::Spread;
 use crate::{Error, Traffic, Url};
 
 /// The most that is put in one command, even if the target would take more.
@@ -24,7 +24,9 @@ const KEEP_ALIVES_PER_TIMEOUT: u32 = 3;
 pub(crate) struct Session {
     pub(crate) admin: Connection,
     queues: Vec<Connection>,
-    next_queue: AtomicUsize,
+    /// Of each of them.
+    depth: usize,
+    spread: Spread,
     pub(crate) disk: Disk,
     pub(crate) transfer_bytes: usize,
     pub(crate) registrations: Registrations,
@@ -94,11 +96,12 @@ impl Session {
             .for_each(|queue| queue.set_capsule_data_bytes(controller.capsule_data_bytes()));
 
         let registrations = Registrations::negotiate(&admin, &controller).await?;
-        let (next_queue, written, flushed) = Default::default();
+        let (spread, written, flushed) = Default::default();
         let session = Arc::new(Self {
             admin,
             queues,
-            next_queue,
+            depth,
+            spread,
             disk,
             transfer_bytes,
             registrations,
@@ -109,17 +112,12 @@ impl Session {
         Ok(session)
     }
 
-    /// The queue with the most room, and of equals each in turn. So the commands that follow a batch of
-    /// completions go out together, where that came from.
+    /// The one for the next command.
     #[inline]
     pub(crate) fn queue(&self) -> &Connection {
         match &self.queues[..] {
             [only] => only,
-            queues => {
-                let turn = self.next_queue.fetch_add(1, Ordering::Relaxed) % queues.len();
-                let in_turn = queues[turn..].iter().chain(&queues[..turn]);
-                in_turn.min_by_key(|queue| Reverse(queue.room())).expect("there is a queue")
-            }
+            queues => &queues[self.spread.pick(queues.len(), self.depth, |at| queues[at].room())],
         }
     }
 

@@ -104,6 +104,21 @@ fn a_policy_that_wins_only_where_it_was_searched_is_not_advised() {
 }
 
 #[test]
+fn settings_that_lose_to_the_defaults_where_they_were_not_searched_are_dropped() {
+    let (looping, mut rng) = ((0..70_000).map(|at| at % 3000), fastrand::Rng::with_seed(1));
+    let mixed = (10_000..40_000).map(|at| if at % 2 == 0 { at } else { rng.u32(5000..6500) });
+    let trace: String = looping.chain(mixed).map(|page| format!("{page}\n")).collect();
+    let ran = downstack("tune - --memory 8MiB --json", trace.as_bytes());
+    let advice: serde_json::Value = serde_json::from_str(&ran.out).unwrap();
+    let standings = advice["standings"].as_array().unwrap();
+    for tuned in standings {
+        let name = tuned["policy"].as_str().unwrap().split(':').next().unwrap();
+        let plain = standings.iter().find(|it| it["policy"] == name).unwrap();
+        assert!(tuned["miss_ratio"].as_f64() <= plain["miss_ratio"].as_f64(), "{tuned}: {plain}");
+    }
+}
+
+#[test]
 fn the_best_split_flips_where_the_formula_says() {
     for (cost, wanted) in [(58, 0.2 / 0.7), (62, 1.0)] {
         let words = "tune --generate uniform:pages=1e4:accesses=3e5 --memory 70% --compression 0.5";

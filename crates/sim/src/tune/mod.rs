@@ -147,11 +147,13 @@ fn judge(
         misses,
     };
     let replay = |policy: &Spec| Ok(score(policy, sample.replay(policy, pages, WINDOWS)?));
-    let standings: Vec<Score> = candidates
+    let scores: Vec<Score> = candidates
         .par_iter()
         .with_max_len(1)
         .map(|it| replay(&it.spec()))
         .collect::<Result<_, Error>>()?;
+    let (candidates, standings): (Vec<_>, Vec<_>) =
+        candidates.iter().zip(scores.clone()).filter(|(_, it)| !is_overfitted(it, &scores)).unzip();
     let by_kernel = score(&named("kernel"), sample.replay(&kernel(), pages, WINDOWS)?);
     let belady = score(&named("belady"), sample.belady(&sample.future()?, pages));
 
@@ -193,6 +195,12 @@ fn judge(
             Some(advice::configuration(&verdict.best.policy, header, candidates[0].uses_classes()));
     }
     Ok(verdict)
+}
+
+/// Whether its settings do worse than its policy's defaults where they were not searched.
+fn is_overfitted(score: &Score, all: &[Score]) -> bool {
+    let defaults = named(score.policy.name());
+    all.iter().any(|it| it.policy == defaults && it.miss_ratio < score.miss_ratio)
 }
 
 /// About the least size that `suffices`, taking it that the last does.

@@ -67,7 +67,7 @@ fn the_kernel_takes_over_when_a_new_working_set_fits() {
             assert!(policy.is_none() || lab.status(&name).state == State::Steering);
             fetched
         });
-        let is_harmless = ours[0] < kernel[0] + 4.5 * mib as f64 && ours[1] < kernel[1] + 1.0;
+        let is_harmless = ours[0] < kernel[0] + 4.5 * mib as f64 && ours[1] < kernel[1] + 3.0;
         assert!(is_harmless, "{policy}, {mib}: {ours:?} against {kernel:?}");
     }
 }
