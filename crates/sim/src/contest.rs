@@ -41,8 +41,11 @@ const BATCH_ACCESSES: usize = u128::BITS as usize;
 // Only the favourite gets the low one.
 const LEAD_OVER_KERNEL: f64 = 1.0 / 64.0;
 const LEAD_OVER_POLICY: std::ops::Range<f64> = 1.0 / 8.0..1.0;
-const LEAD_OF_KERNEL: std::ops::Range<f64> = 1.0 / 64.0..1.0 / 4.0;
+const LEAD_OF_KERNEL: std::ops::Range<f64> = 1.0 / 64.0..1.0;
 const SAVINGS_AT_RISK: f64 = 1.0 / 8.0;
+/// With this many doublings, a hand-back has lately been undone. The kernel too may lead in a part
+/// of each lap, so it then needs the whole of its lead.
+const UNSETTLED_DOUBLINGS: u32 = 3;
 /// A policy's lead must also be this many standard deviations, by McNemar's test.
 const DEVIATIONS_MIN: f64 = 4.0;
 /// The favourite goes first with this much of the best lead.
@@ -220,6 +223,7 @@ impl Contest {
         let cache = self.capacities[0] as f64;
         let bar = match (index, self.leader) {
             (0, _) if !self.may_yield => f64::INFINITY,
+            (0, _) if self.doublings >= UNSETTLED_DOUBLINGS => LEAD_OF_KERNEL.end * cache,
             (0, _) => (LEAD_OF_KERNEL.start * cache + SAVINGS_AT_RISK * self.saved.max(0.0))
                 .min(LEAD_OF_KERNEL.end * cache),
             (_, 0) if index == self.favourite() => {
@@ -381,6 +385,23 @@ mod tests {
             !["mru:patience=2", KERNEL].contains(&last("zipf:pages=2e5:accesses=600000").as_str())
         );
         assert_eq!(last("uniform:pages=24000:accesses=2e6:seed=1"), KERNEL);
+    }
+
+    #[test]
+    fn it_settles_on_a_loop_of_which_the_kernel_keeps_a_part() {
+        for laps_before in [1, 4] {
+            let mut contest = contest(true);
+            let mut read = |pages, times| {
+                for _ in 0..times {
+                    contest.note_used(Key { file: 0, page: 0 }, pages, Class::DEFAULT);
+                }
+                contest.status()
+            };
+            read(28_000, laps_before);
+            read(16_000, 3);
+            let status = read(28_000, 40);
+            assert!(status.leader == CANDIDATES[1] && status.switches <= 5, "{status:?}");
+        }
     }
 
     #[test]

@@ -30,6 +30,8 @@ pub(crate) struct Probes {
     rings: MmapRaw,
     /// How much of each ring has been taken.
     tails: Vec<u64>,
+    /// The ring from which reads were last taken.
+    latest_cpu: usize,
     reads: Vec<Record>,
     change_links: Vec<BtfTracePointLink>,
     read_links: Vec<BtfTracePointLink>,
@@ -80,6 +82,7 @@ impl Probes {
             watched: ebpf.take_map("WATCHED").context("WATCHED")?.try_into()?,
             queue: ebpf.take_map("QUEUE").context("QUEUE")?.try_into()?,
             tails: vec![0; processors],
+            latest_cpu: 0,
             reads: Vec::new(),
             change_links: Vec::new(),
             read_links: Vec::new(),
@@ -126,8 +129,10 @@ impl Probes {
     /// Adds what has happened to `records`, and says how many reads were overwritten first. Reads
     /// come last, and are taken first, so that none comes before the addition of its folio.
     pub(crate) fn drain(&mut self, records: &mut Vec<Record>) -> u64 {
-        let mut lost = 0;
-        for (ring, tail) in shared::<Ring>(&self.rings).iter().zip(&mut self.tails) {
+        let (mut lost, rings) = (0, shared::<Ring>(&self.rings));
+        // Reads have no time. A thread that has changed its CPU made the earlier ones where it was before.
+        for cpu in (self.latest_cpu..self.tails.len()).chain(0..self.latest_cpu) {
+            let (ring, tail) = (&rings[cpu], &mut self.tails[cpu]);
             let (head, start) = (ring.head.get(), self.reads.len());
             fence(Ordering::Acquire);
             let first = head.saturating_sub(RING_RECORDS as u64).max(*tail);
@@ -137,6 +142,7 @@ impl Probes {
             let sound =
                 (ring.head.get() + 1).saturating_sub(RING_RECORDS as u64).clamp(first, head);
             self.reads.drain(start..start + (sound - first) as usize);
+            self.latest_cpu = if head > *tail { cpu } else { self.latest_cpu };
             lost += sound - std::mem::replace(tail, head);
         }
         for _ in 0..DRAIN_RECORDS_MAX {

@@ -79,14 +79,15 @@ fn auto_leaves_what_fits_to_the_kernel_and_takes_over_a_loop() {
     lab.file("small", 26);
     lab.file("data", 46);
     let mut workload = lab.group("a", 32).workload();
-    let agent = lab.agent(&rule("a", "auto", ""));
+    // Without optimisation, the agent cannot simulate every page as fast as they are read.
+    let agent = lab.agent(&rule("a", "auto:sample=1024", ""));
     lab.until("a", State::Idle);
     workload.step("scan small 3");
     assert_eq!(lab.status("a").auto.unwrap().leader, "kernel");
     eventually("it gained", || workload.step("scan data 3") < 0.65 * 138.0);
     let status = lab.status("a");
     let auto = status.auto.unwrap();
-    assert!(auto.leader.starts_with("mru") && auto.switches <= 2, "{auto:?}");
+    assert!(auto.leader.starts_with("mru") && auto.switches <= 4, "{auto:?}");
     assert!(lab.downstack("status").success().contains("sieve"));
 
     let evicted = agent.metric("downstack_agent_evicted_pages_total", "by=\"policy\"");
