@@ -1,5 +1,6 @@
 //! Opens a queue: TCP, Connect, authentication, and enabling the controller.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -198,7 +199,7 @@ impl Dialer {
                 .map(|it| it.data)
         };
         let last: Result<_, Failure> = match prover.reply(&exchange(prover.negotiate()).await?) {
-            Ok(reply) => prover.conclude(&exchange(reply).await?),
+            Ok(reply) => prover.conclude(&exchange(reply).await.map_err(suspect_the_secret)?),
             Err(why) => Err(why),
         };
         match last {
@@ -212,5 +213,17 @@ impl Dialer {
                 )))
             }
         }
+    }
+}
+
+/// Linux nvmet starts to close the connection before it sends a refusal, which may then be lost.
+/// A target that is restarting looks the same, so this stays an error that is worth another try.
+fn suspect_the_secret(error: Error) -> Error {
+    match &error {
+        Error::Disconnected(cause) if !error.leaves_the_target_unaware() => {
+            let why = format!("{cause}, while it checked this host's secret, which may be wrong");
+            Error::Disconnected(Arc::new(io::Error::new(cause.kind(), why)))
+        }
+        _ => error,
     }
 }

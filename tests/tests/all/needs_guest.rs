@@ -10,6 +10,7 @@ use rustix::process::Signal;
 
 /// The guest reaches our loopback through QEMU's address translation.
 const LISTENER: &str = "listener = [{ address = '127.0.0.1:4420', advertise = '10.0.2.2:4420' }]\n";
+const REFUSALS: usize = 3;
 
 #[test]
 #[ignore = "needs root, QEMU and Debian's kernel package: cargo xtask test"]
@@ -98,9 +99,14 @@ fn our_client_uses_nvmet_and_our_target_replaces_it() {
         };
         let disk = careful(1, 2).unwrap();
         assert!(!disk.as_async().offers_pushdown() && disk.as_async().url().nsid == Some(7));
-        assert!(matches!(
-            (careful(0, 2), careful(1, 0)),
-            (Err(Error::Denied(_)), Err(Error::Denied(_)))
-        ));
+        // nvmet's refusal races with its closing of the connection.
+        for _ in 0..REFUSALS {
+            match careful(0, 2).map(drop).unwrap_err() {
+                Error::Denied(_) => {}
+                other => assert!(other.to_string().contains("which may be wrong"), "{other}"),
+            }
+        }
+        let impostor = careful(1, 0).map(drop).unwrap_err();
+        assert!(matches!(impostor, Error::Denied(_)), "{impostor}");
     });
 }
