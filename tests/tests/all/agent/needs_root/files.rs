@@ -16,84 +16,88 @@ fn until_within(group: &Group, mib: u64) {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_cold_pass_hits_nothing_and_a_warm_one_everything() {
-    let lab = Lab::open();
-    lab.file("data", 8);
-    let mut workload = lab.group("a", 64).workload();
-    let _agent = lab.agent(&rule("a", "lru", "count_hits = true"));
-    let mut before = lab.until("a", State::Idle).totals;
-    for step in
-        ["scan data 1 1KiB", "scan data 1 6KiB", "scan data 1", "scan data 1 4MiB", "map data"]
-    {
-        lab.chill("data");
-        for missed in [8 * PAGES_PER_MIB, 0] {
-            workload.step(step);
-            workload.step("release");
-            let after = lab.status("a").totals;
-            // The workload's own code is mapped in too, and it reads little else.
-            let read = after.pages_read - before.pages_read;
-            // A fault in a large folio can map more pages than the kernel reports.
-            let least = if step == "map data" { PAGES_PER_MIB } else { 8 * PAGES_PER_MIB - 16 };
-            assert!((least..8 * PAGES_PER_MIB + 200).contains(&read), "{step}: {read}");
-            assert!(
-                (after.pages_missed - before.pages_missed).abs_diff(missed) < 64,
-                "{step}: {after:?}"
-            );
-            assert_eq!(after.bytes_read, after.pages_missed * 4096);
-            before = after;
+    Lab::undisturbed(|lab| {
+        lab.file("data", 8);
+        let mut workload = lab.group("a", 64).workload();
+        let _agent = lab.agent(&rule("a", "lru", "count_hits = true"));
+        let mut before = lab.until("a", State::Idle).totals;
+        for step in
+            ["scan data 1 1KiB", "scan data 1 6KiB", "scan data 1", "scan data 1 4MiB", "map data"]
+        {
+            lab.chill("data");
+            for missed in [8 * PAGES_PER_MIB, 0] {
+                workload.step(step);
+                workload.step("release");
+                let after = lab.status("a").totals;
+                // The workload's own code is mapped in too, and it reads little else.
+                let read = after.pages_read - before.pages_read;
+                // A fault in a large folio can map more pages than the kernel reports.
+                let least = if step == "map data" { PAGES_PER_MIB } else { 8 * PAGES_PER_MIB - 16 };
+                assert!((least..8 * PAGES_PER_MIB + 200).contains(&read), "{step}: {read}");
+                assert!(
+                    (after.pages_missed - before.pages_missed).abs_diff(missed) < 64,
+                    "{step}: {after:?}"
+                );
+                assert_eq!(after.bytes_read, after.pages_missed * 4096);
+                before = after;
+            }
         }
-    }
-    assert!((before.hit_ratio.unwrap() - 0.5).abs() < 0.15, "{before:?}");
+        assert!((before.hit_ratio.unwrap() - 0.5).abs() < 0.15, "{before:?}");
+    });
 }
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn only_pages_that_really_went_count_as_evicted() {
-    let lab = Lab::open();
-    lab.file("data", 32);
-    lab.file("mapped", 4);
-    let group = lab.top.child("a");
-    let (mut workload, _agent) =
-        (group.workload(), lab.agent(&rule("a", "fifo", "budget = '16MiB'")));
-    lab.until("a", State::Idle);
-    let stamp = || {
-        fs::metadata(lab.path("data"))
-            .map(|it| (it.mtime_nsec(), it.ctime_nsec(), it.blocks()))
-            .unwrap()
-    };
-    let before = stamp();
-    // Single pages, large folios that are read a page at a time, whole ones, mapped, and dirty.
-    let steps = ["uniform data 6000", "scan data 1 4KiB", "scan data 1 2MiB", "write dirty 32MiB"];
-    workload.step("scan mapped 1");
-    workload.step("map mapped");
-    for step in steps {
-        workload.step(step);
-        until_within(&group, 16);
-    }
-    eventually("what came in and is not there was what was evicted", || {
-        let (totals, cache) = (lab.status("a").totals, group.memory().cache);
-        let kept = totals.bytes_read + 32 * MIB - totals.policy_evicted_pages * 4096;
-        kept.abs_diff(cache) < MIB
+    Lab::undisturbed(|lab| {
+        lab.file("data", 32);
+        lab.file("mapped", 4);
+        let group = lab.top.child("a");
+        let (mut workload, _agent) =
+            (group.workload(), lab.agent(&rule("a", "fifo", "budget = '16MiB'")));
+        lab.until("a", State::Idle);
+        let stamp = || {
+            fs::metadata(lab.path("data"))
+                .map(|it| (it.mtime_nsec(), it.ctime_nsec(), it.blocks()))
+                .unwrap()
+        };
+        let before = stamp();
+        // Single pages, large folios that are read a page at a time, whole ones, mapped, and dirty.
+        let steps =
+            ["uniform data 6000", "scan data 1 4KiB", "scan data 1 2MiB", "write dirty 32MiB"];
+        workload.step("scan mapped 1");
+        workload.step("map mapped");
+        for step in steps {
+            workload.step(step);
+            until_within(&group, 16);
+        }
+        eventually("what came in and is not there was what was evicted", || {
+            let (totals, cache) = (lab.status("a").totals, group.memory().cache);
+            let kept = totals.bytes_read + 32 * MIB - totals.policy_evicted_pages * 4096;
+            kept.abs_diff(cache) < MIB
+        });
+        assert_eq!(workload.step("scan mapped 1"), 0.0);
+        assert_eq!(stamp(), before);
+        assert!(fs::read(lab.path("dirty")).unwrap() == vec![1; 32 << 20]);
     });
-    assert_eq!(workload.step("scan mapped 1"), 0.0);
-    assert_eq!(stamp(), before);
-    assert!(fs::read(lab.path("dirty")).unwrap() == vec![1; 32 << 20]);
 }
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_file_that_another_cgroup_shares_keeps_that_ones_pages() {
-    let lab = Lab::open();
-    lab.file("data", 32);
-    let (ours, theirs) = (lab.top.child("a"), lab.top.child("b"));
-    let (mut workload, mut neighbour) = (ours.workload(), theirs.workload());
-    let _agent = lab.agent(&rule("a", "lru", "budget = '8MiB'"));
-    lab.until("a", State::Idle);
-    neighbour.step("uniform data 3000");
-    let cached = theirs.memory().cache;
-    workload.step("scan data 3");
-    until_within(&ours, 8);
-    assert!(lab.status("a").totals.policy_evicted_pages > 16 * PAGES_PER_MIB);
-    assert!(cached > 8 * MIB && theirs.memory().cache >= cached);
+    Lab::undisturbed(|lab| {
+        lab.file("data", 32);
+        let (ours, theirs) = (lab.top.child("a"), lab.top.child("b"));
+        let (mut workload, mut neighbour) = (ours.workload(), theirs.workload());
+        let _agent = lab.agent(&rule("a", "lru", "budget = '8MiB'"));
+        lab.until("a", State::Idle);
+        neighbour.step("uniform data 3000");
+        let cached = theirs.memory().cache;
+        workload.step("scan data 3");
+        until_within(&ours, 8);
+        assert!(lab.status("a").totals.policy_evicted_pages > 16 * PAGES_PER_MIB);
+        assert!(cached > 8 * MIB && theirs.memory().cache >= cached);
+    });
 }
 
 /// The agent can reach this filesystem only through the workload's namespace.

@@ -19,57 +19,59 @@ fn faulty(lab: &Lab, fault: &str) -> String {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn what_fits_is_left_alone_and_reads_are_watched_only_near_the_limit() {
-    let lab = Lab::open();
-    lab.file("small", 16);
-    lab.file("rest", 13);
-    let mut workload = lab.group("a", 32).workload();
-    let agent = lab.agent(&rule("a", "mru", ""));
-    lab.until("a", State::Idle);
-    workload.step("scan small 2");
-    assert!(!lab.all().watching_reads && agent.links() == 2);
-    assert_eq!(lab.status("a").totals.hit_ratio, None);
+    Lab::undisturbed(|lab| {
+        lab.file("small", 16);
+        lab.file("rest", 13);
+        let mut workload = lab.group("a", 32).workload();
+        let agent = lab.agent(&rule("a", "mru", ""));
+        lab.until("a", State::Idle);
+        workload.step("scan small 2");
+        assert!(!lab.all().watching_reads && agent.links() == 2);
+        assert_eq!(lab.status("a").totals.hit_ratio, None);
 
-    workload.step("scan rest 3");
-    let status = lab.until("a", State::Watching);
-    assert!(lab.all().watching_reads && agent.links() == 5);
-    assert_eq!((status.totals.policy_evicted_pages, status.headroom_bytes), (0, 0));
+        workload.step("scan rest 3");
+        let status = lab.until("a", State::Watching);
+        assert!(lab.all().watching_reads && agent.links() == 5);
+        assert_eq!((status.totals.policy_evicted_pages, status.headroom_bytes), (0, 0));
 
-    lab.chill("rest");
-    lab.until("a", State::Idle);
-    assert_eq!(agent.links(), 2);
-    lab.downstack("policy unset TOP/a").success();
-    assert_eq!(agent.links(), 0);
+        lab.chill("rest");
+        lab.until("a", State::Idle);
+        assert_eq!(agent.links(), 2);
+        lab.downstack("policy unset TOP/a").success();
+        assert_eq!(agent.links(), 0);
+    });
 }
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn the_kernel_takes_over_when_a_new_working_set_fits() {
-    let lab = Lab::open();
-    lab.file("old", 46);
-    lab.file("mapped", 10);
-    let _agent = lab.agent("");
-    // The multi-generational LRU keeps what was mapped, and itself misses all through the last case.
-    let cases = [
-        ("mru", 20, &["scan old 1"][..]),
-        ("mru", 10, &["scan old 3"]),
-        ("lfu", 29, &["map mapped", "scan old 2", "release"]),
-    ];
-    for (policy, mib, steps) in cases {
-        let [kernel, ours] = [None, Some(policy)].map(|policy| {
-            lab.file("new", mib);
-            ["old", "mapped"].into_iter().for_each(|name| lab.chill(name));
-            let name = format!("{mib}-{}", policy.unwrap_or("kernel"));
-            let mut workload = lab.group(&name, 32).workload();
-            policy.map(|it| lab.downstack(&format!("policy set TOP/{name} {it}")).success());
-            steps.iter().for_each(|step| _ = workload.step(step));
-            let fetched = [workload.step("scan new 8"), workload.step("scan new 3")];
-            workload.step("scan old 2");
-            assert!(policy.is_none() || lab.status(&name).state == State::Steering);
-            fetched
-        });
-        let is_harmless = ours[0] < kernel[0] + 4.5 * mib as f64 && ours[1] < kernel[1] + 3.0;
-        assert!(is_harmless, "{policy}, {mib}: {ours:?} against {kernel:?}");
-    }
+    Lab::undisturbed(|lab| {
+        lab.file("old", 46);
+        lab.file("mapped", 10);
+        let _agent = lab.agent("");
+        // The multi-generational LRU keeps what was mapped, and itself misses all through the last case.
+        let cases = [
+            ("mru", 20, &["scan old 1"][..]),
+            ("mru", 10, &["scan old 3"]),
+            ("lfu", 29, &["map mapped", "scan old 2", "release"]),
+        ];
+        for (policy, mib, steps) in cases {
+            let [kernel, ours] = [None, Some(policy)].map(|policy| {
+                lab.file("new", mib);
+                ["old", "mapped"].into_iter().for_each(|name| lab.chill(name));
+                let name = format!("{mib}-{}", policy.unwrap_or("kernel"));
+                let mut workload = lab.group(&name, 32).workload();
+                policy.map(|it| lab.downstack(&format!("policy set TOP/{name} {it}")).success());
+                steps.iter().for_each(|step| _ = workload.step(step));
+                let fetched = [workload.step("scan new 8"), workload.step("scan new 3")];
+                workload.step("scan old 2");
+                assert!(policy.is_none() || lab.status(&name).state == State::Steering);
+                fetched
+            });
+            let is_harmless = ours[0] < kernel[0] + 4.5 * mib as f64 && ours[1] < kernel[1] + 3.0;
+            assert!(is_harmless, "{policy}, {mib}: {ours:?} against {kernel:?}");
+        }
+    });
 }
 
 #[test]
