@@ -14,8 +14,8 @@ use crate::rig::Rig;
 
 /// A controller has at most 128 queues, so there are two clients.
 const QUEUES_EACH: u32 = 128;
-/// One connection is at its fastest there.
-const LONE_DEPTH: u32 = 128;
+/// One connection is at its fastest at the last.
+const DEPTHS_EACH: [u32; 4] = [1, 8, 32, 128];
 const SETTLE_TIME: Duration = Duration::from_secs(3);
 const IDLE_TIME: Duration = Duration::from_secs(5);
 
@@ -63,12 +63,13 @@ pub(super) fn connections(bench: &Bench) -> Result<()> {
         Ok(Run { rate: a.rate + b.rate, cores: [a.cores[0], a.cores[1] + b.cores[1]], ..a })
     };
     heading("4 KiB reads of a memory namespace");
-    let mut sides = vec![Side::new(format!("1, at depth {LONE_DEPTH}"), || client(1, LONE_DEPTH))];
-    sides.extend(
-        [1, 8, 32]
-            .map(|depth| Side::new(format!("256, each at depth {depth}"), move || many(depth))),
-    );
-    bench.compare("connections", &sides).map(drop)
+    DEPTHS_EACH.into_iter().try_for_each(|depth| {
+        let sides = [
+            Side::new("256 connections", || many(depth)),
+            Side::new("1 connection", || client(1, depth)),
+        ];
+        bench.compare(&format!("depth {depth} on each"), &sides).map(drop)
+    })
 }
 
 pub(super) fn idle(bench: &Bench) -> Result<()> {
