@@ -14,8 +14,9 @@ use crate::rig::Rig;
 
 /// A controller has at most 128 queues, so there are two clients.
 const QUEUES_EACH: u32 = 128;
-/// One connection is at its fastest at the last.
-const DEPTHS_EACH: [u32; 4] = [1, 8, 32, 128];
+const DEPTHS_EACH: [u32; 3] = [1, 8, 32];
+/// One connection is at its fastest there.
+const LONE_DEPTH: u32 = 128;
 const SETTLE_TIME: Duration = Duration::from_secs(3);
 const IDLE_TIME: Duration = Duration::from_secs(5);
 
@@ -67,6 +68,7 @@ pub(super) fn connections(bench: &Bench) -> Result<()> {
         let sides = [
             Side::new("256 connections", || many(depth)),
             Side::new("1 connection", || client(1, depth)),
+            Side::new(format!("1 connection, at depth {LONE_DEPTH}"), || client(1, LONE_DEPTH)),
         ];
         bench.compare(&format!("depth {depth} on each"), &sides).map(drop)
     })
