@@ -15,11 +15,12 @@ use downstack_nvme::Command;
 use downstack_nvme::host::{Completed, Queue, Returns};
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 
+use crate::outbox::Outbox;
 use crate::{Error, Options, Traffic};
 
 const RECEIVE_BYTES: usize = 128 << 10;
@@ -37,7 +38,7 @@ struct Shared {
 
 struct State {
     queue: Queue,
-    out: Vec<u8>,
+    out: Outbox,
     /// By slot: who waits, and since when.
     callers: Vec<Option<(oneshot::Sender<Completed>, Instant)>>,
     task: Option<Waker>,
@@ -54,8 +55,8 @@ impl Connection {
         poller: Poller,
         runtime: &Handle,
     ) -> Self {
-        let (mut out, timeout) = (Vec::new(), options.timeout);
-        let queue = Queue::new(options.digests, depth, &mut out);
+        let (mut out, timeout) = (Outbox::default(), options.timeout);
+        let queue = Queue::new(options.digests, depth, &mut out.bytes);
         let callers = (0..depth).map(|_| None).collect();
         let state =
             State { queue, out, callers, task: None, failure: None, traffic: Traffic::default() };
@@ -83,7 +84,7 @@ impl Connection {
             if let Some(failure) = &state.failure {
                 return Err(failure.clone());
             }
-            let slot = state.queue.submit(command, data, returns, &mut state.out);
+            let slot = state.queue.submit(command, data, returns, &mut state.out.bytes);
             state.callers[slot.expect("a permit stands for a slot")] =
                 Some((sender, Instant::now()));
             state.traffic.round_trips += 1;
@@ -159,7 +160,9 @@ fn lost(error: io::Error) -> Error {
 struct Socket {
     stream: TcpStream,
     input: Box<[u8]>,
-    sending: Vec<u8>,
+    sending: Outbox,
+    /// Its length, and how much of that has gone.
+    len: usize,
     sent: usize,
     poller: Poller,
     finished: Vec<(oneshot::Sender<Completed>, Completed)>,
@@ -172,8 +175,15 @@ impl Shared {
             Err(error) => return lost(error),
         };
         let input = vec![0; RECEIVE_BYTES].into();
-        let mut socket =
-            Socket { stream, input, sending: Vec::new(), sent: 0, poller, finished: Vec::new() };
+        let mut socket = Socket {
+            stream,
+            input,
+            sending: Outbox::default(),
+            len: 0,
+            sent: 0,
+            poller,
+            finished: Vec::new(),
+        };
         let period = timeout / CHECKS_PER_TIMEOUT;
         let mut check = pin!(tokio::time::sleep(period));
         poll_fn(|cx| {
@@ -248,19 +258,23 @@ impl Shared {
                 return Err(failure.clone());
             }
             state.task.get_or_insert_with(|| cx.waker().clone());
-            if socket.sent == socket.sending.len() {
-                socket.sending.clear();
-                socket.sent = 0;
+            if socket.sent == socket.len {
+                socket.sending.clear(&mut state.queue);
                 std::mem::swap(&mut socket.sending, &mut state.out);
-                state.traffic.bytes_sent += socket.sending.len() as u64;
+                (socket.len, socket.sent) = (socket.sending.len(), 0);
+                state.traffic.bytes_sent += socket.len as u64;
             }
             drop(state);
             if socket.sending.is_empty() {
                 return Ok(());
             }
-            match Pin::new(&mut socket.stream).poll_write(cx, &socket.sending[socket.sent..]) {
-                Poll::Ready(written) => socket.sent += written.map_err(lost)?,
-                Poll::Pending => return Ok(()),
+            let Socket { stream, sending, sent, .. } = socket;
+            if stream.poll_write_ready(cx).map_err(lost)?.is_pending() {
+                return Ok(());
+            }
+            match stream.try_io(Interest::WRITABLE, || sending.send(&*stream, *sent)) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                written => *sent += written.map_err(lost)?,
             }
         }
     }
@@ -306,7 +320,10 @@ impl Shared {
         let state = &mut *self.state.lock();
         state.traffic.bytes_received += input.len() as u64;
         let was_ready = state.queue.is_ready();
-        while let Some(completed) = state.queue.next_completed(&mut input, &mut state.out)? {
+        let Outbox { bytes, attached } = &mut state.out;
+        while let Some(completed) =
+            state.queue.next_completed_around(&mut input, bytes, attached)?
+        {
             let caller = state.callers.get_mut(completed.slot).and_then(Option::take);
             finished.extend(caller.map(|(caller, _)| (caller, completed)));
         }

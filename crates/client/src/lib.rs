@@ -42,6 +42,7 @@ mod handshake;
 mod harness;
 mod namespace;
 mod options;
+mod outbox;
 mod pushdown;
 #[doc(hidden)]
 pub mod recording;

@@ -1,5 +1,7 @@
 //! A host's end of one connection: the handshake, command IDs, data in both directions.
 
+use std::mem::take;
+
 use crate::command::Sgl;
 use crate::fabrics::ADMIN_CAPSULE_DATA_BYTES;
 use crate::pdu::{Decoder, Encoder, Greeting, Item, Pdu, Piece};
@@ -10,6 +12,9 @@ use crate::{Command, Completion, Digests, ProtocolError, Status};
 pub const DEPTH_MAX: usize = 1 << 12;
 /// The least MAXH2CDATA that the specification allows.
 const HOST_DATA_BYTES_MIN: u32 = 4096;
+/// The most that a queue keeps in buffers for later writes. An allocator would return such large
+/// ones to the system, and each write would then pay for faulting its pages in.
+const SPARE_BYTES_MAX: usize = 4 << 20;
 
 /// How much data a command returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,12 +37,56 @@ pub struct Completed {
     pub data: Vec<u8>,
 }
 
+/// Data to be sent where it lies, between two bytes of the output.
+#[derive(Debug)]
+pub struct Attachment {
+    before: usize,
+    data: Vec<u8>,
+}
+
+impl Attachment {
+    /// The index of the byte of the output that it precedes, which may be the output's length.
+    pub fn before(&self) -> usize {
+        self.before
+    }
+
+    /// What to send there.
+    pub fn data(&self) -> &[u8] {
+        &self.data
+    }
+}
+
+/// Buffers for data that waits for an R2T, reused most recent first.
+#[derive(Debug, Default)]
+struct Spares {
+    buffers: Vec<Vec<u8>>,
+    bytes: usize,
+}
+
+impl Spares {
+    #[inline]
+    fn copy_of(&mut self, data: &[u8]) -> Vec<u8> {
+        let mut buffer = self.buffers.pop_if(|_| !data.is_empty()).unwrap_or_default();
+        self.bytes -= buffer.capacity();
+        data.clone_into(&mut buffer);
+        buffer
+    }
+
+    #[inline]
+    fn keep(&mut self, buffer: Vec<u8>) {
+        if (1..=SPARE_BYTES_MAX - self.bytes).contains(&buffer.capacity()) {
+            self.bytes += buffer.capacity();
+            self.buffers.push(buffer);
+        }
+    }
+}
+
 #[derive(Debug)]
 struct InFlight {
     returns: Returns,
     received: Vec<u8>,
     intact: bool,
-    /// Data that waits for R2Ts, and how much of it has been sent.
+    /// Data that waits for R2Ts, and how much of it has been sent. Empty once it is attached.
     outgoing: Vec<u8>,
     sent: usize,
 }
@@ -61,6 +110,7 @@ pub struct Queue {
     free_slots: Vec<u16>,
     /// The slot whose C2HData is arriving, and whether that PDU completes it.
     arriving: (usize, bool),
+    spares: Spares,
 }
 
 impl Queue {
@@ -79,6 +129,7 @@ impl Queue {
                 .collect(),
             free_slots: (0..depth as u16).rev().collect(),
             arriving: (0, false),
+            spares: Spares::default(),
         }
     }
 
@@ -116,7 +167,7 @@ impl Queue {
         };
         let (now, later) = data.split_at(if in_capsule { data.len() } else { 0 });
         encoder.pdu(&Pdu::Command(command, now.len() as u32), now, out);
-        let outgoing = later.to_vec();
+        let outgoing = self.spares.copy_of(later);
         slot.in_flight =
             Some(InFlight { returns, received: Vec::new(), intact: true, outgoing, sent: 0 });
         Some(index)
@@ -130,6 +181,33 @@ impl Queue {
         input: &mut &[u8],
         out: &mut Vec<u8>,
     ) -> Result<Option<Completed>, ProtocolError> {
+        self.advance(input, out, None)
+    }
+
+    /// Like [`Queue::next_completed`], but data that goes in one H2CData is not copied to `out`.
+    /// The caller must send it from `attached`, and may then [`Queue::recycle`] it.
+    #[inline]
+    pub fn next_completed_around(
+        &mut self,
+        input: &mut &[u8],
+        out: &mut Vec<u8>,
+        attached: &mut Vec<Attachment>,
+    ) -> Result<Option<Completed>, ProtocolError> {
+        self.advance(input, out, Some(attached))
+    }
+
+    /// Takes back what has been sent, for its memory.
+    pub fn recycle(&mut self, attachment: Attachment) {
+        self.spares.keep(attachment.data);
+    }
+
+    #[inline]
+    fn advance(
+        &mut self,
+        input: &mut &[u8],
+        out: &mut Vec<u8>,
+        mut attached: Option<&mut Vec<Attachment>>,
+    ) -> Result<Option<Completed>, ProtocolError> {
         while let Some(item) = self.decoder.next(input)? {
             match item {
                 Item::Header(Pdu::ControllerGreeting(greeting)) if !self.is_ready() => {
@@ -139,7 +217,9 @@ impl Queue {
                     return self.finish(completion).map(Some);
                 }
                 Item::Header(Pdu::ControllerData(piece)) => self.expect(piece)?,
-                Item::Header(Pdu::ReadyToTransfer(piece)) => self.transfer(piece, out)?,
+                Item::Header(Pdu::ReadyToTransfer(piece)) => {
+                    self.transfer(piece, out, attached.as_deref_mut())?;
+                }
                 Item::Header(pdu) => return Err(pdu.unexpected()),
                 Item::Data(bytes) => self.arriving().received.extend_from_slice(bytes),
                 Item::End { intact } => {
@@ -198,7 +278,12 @@ impl Queue {
         Ok(())
     }
 
-    fn transfer(&mut self, request: Piece, out: &mut Vec<u8>) -> Result<(), ProtocolError> {
+    fn transfer(
+        &mut self,
+        request: Piece,
+        out: &mut Vec<u8>,
+        attached: Option<&mut Vec<Attachment>>,
+    ) -> Result<(), ProtocolError> {
         let Piece { command_id, tag, mut offset, len, .. } = request;
         let (encoder, pdu_bytes) = self.encoder.unwrap_or_default();
         let (_, command) = self.find(command_id)?;
@@ -207,6 +292,18 @@ impl Queue {
         else {
             return Err(ProtocolError::OutOfRange { offset, len });
         };
+        if let Some(attached) = attached
+            && data.len() == command.outgoing.len()
+            && len <= pdu_bytes
+        {
+            let piece = Piece { command_id, tag, offset, len, last: true, success: false };
+            encoder.header(&Pdu::HostData(piece), out);
+            let data = take(&mut command.outgoing);
+            let digest = encoder.data_digest(&data);
+            attached.push(Attachment { before: out.len(), data });
+            out.extend(digest.into_iter().flatten());
+            return Ok(());
+        }
         command.sent += data.len();
         for chunk in data.chunks(pdu_bytes as usize) {
             let len = chunk.len() as u32;
@@ -232,7 +329,8 @@ impl Queue {
                 completion = Completion::new(id, Status::TRANSIENT_TRANSPORT_ERROR, 0);
             }
         }
-        let data = std::mem::take(&mut command.received);
+        let (data, outgoing) = (take(&mut command.received), take(&mut command.outgoing));
+        self.spares.keep(outgoing);
         self.slots[slot].in_flight = None;
         self.free_slots.push(slot as u16);
         Ok(Completed { slot, completion, data })

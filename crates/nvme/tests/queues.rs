@@ -21,6 +21,8 @@ struct Link {
     to_controller: Vec<u8>,
     to_host: Vec<u8>,
     spill: Vec<u8>,
+    /// How many attachments the host has made, if it is to make any.
+    attachments: Option<usize>,
     receiving: BTreeMap<usize, (Pending, Vec<u8>)>,
 }
 
@@ -33,6 +35,7 @@ impl Link {
             to_controller,
             to_host: Vec::new(),
             spill: Vec::new(),
+            attachments: None,
             receiving: BTreeMap::new(),
         };
         assert_eq!(link.run(1), Ok(Vec::new()));
@@ -91,11 +94,25 @@ impl Link {
     fn deliver_to_host(&mut self, cut: usize) -> Result<Vec<Completed>, ProtocolError> {
         let mut completed = Vec::new();
         for mut bytes in std::mem::take(&mut self.to_host).chunks(cut) {
-            while let Some(next) = self.host.next_completed(&mut bytes, &mut self.to_controller)? {
+            while let Some(next) = self.next_completed(&mut bytes)? {
                 completed.push(next);
             }
         }
         Ok(completed)
+    }
+
+    fn next_completed(&mut self, input: &mut &[u8]) -> Result<Option<Completed>, ProtocolError> {
+        let (out, mut attached) = (&mut self.to_controller, Vec::new());
+        let Some(count) = &mut self.attachments else {
+            return self.host.next_completed(input, out);
+        };
+        let next = self.host.next_completed_around(input, out, &mut attached);
+        *count += attached.len();
+        for it in attached.into_iter().rev() {
+            out.splice(it.before()..it.before(), it.data().iter().copied());
+            self.host.recycle(it);
+        }
+        next
     }
 
     /// Carries bytes both ways, `cut` at a time, until both sides are silent.
@@ -121,18 +138,55 @@ proptest! {
     #[test]
     fn data_survives_any_split(
         lens in vec(prop_oneof![1..100usize, 8191..8194usize, 1..=32768usize], 1..=DEPTH),
-        (header, data, no_flow_control) in any::<(bool, bool, bool)>(),
+        (header, data, no_flow_control, attaches) in any::<(bool, bool, bool, bool)>(),
         cut in prop_oneof![1..4usize, 1..300usize, 1..100_000usize],
     ) {
         let mut link = Link::new(Digests { header, data }, no_flow_control);
-        let mut sent = BTreeMap::new();
-        for len in lens {
-            let data: Vec<u8> = (0..len).map(|at| (at * 31 + len + (at >> 8)) as u8).collect();
-            sent.insert(link.echo(&data), data);
+        link.attachments = attaches.then_some(0);
+        // The second round finds the buffers of the first.
+        for round in 0..2 {
+            let mut sent = BTreeMap::new();
+            for &len in &lens {
+                let data: Vec<u8> = (0..len).map(|at| (at * 31 + len + (at >> 8) + round) as u8).collect();
+                sent.insert(link.echo(&data), data);
+            }
+            let returned = link.run(cut)?.into_iter().map(|done| (done.slot, done.data));
+            prop_assert_eq!(returned.collect::<BTreeMap<_, _>>(), sent);
         }
-        let returned = link.run(cut)?.into_iter().map(|done| (done.slot, done.data));
-        prop_assert_eq!(returned.collect::<BTreeMap<_, _>>(), sent);
         prop_assert_eq!(link.controller.pending(), 0);
+        let large = lens.iter().filter(|&&len| len > 8192).count();
+        prop_assert_eq!(link.attachments, attaches.then_some(2 * large));
+    }
+}
+
+#[test]
+fn attachments_change_nothing_on_the_wire_however_the_data_is_asked_for() {
+    let cases = [
+        (10_000, &[(0, 10_000)][..], 1, true),
+        (10_000, &[(0, 4096), (4096, 5904)], 0, true),
+        // More than one H2CData holds.
+        (40_000, &[(0, 40_000)], 0, true),
+        (10_000, &[(0, 10_000), (0, 10_000)], 1, false),
+        (10_000, &[(0, 10_000), (10_000, 4)], 1, false),
+        (10_000, &[(4, 10_000)], 0, false),
+        (10_000, &[(0, 9_996)], 0, false),
+    ];
+    for (len, requests, attachments, succeeds) in cases {
+        let [copied, attached] = [None, Some(0)].map(|attachments| {
+            let mut link = Link { attachments, ..Link::new(Digests::default(), false) };
+            link.echo(&Vec::from_iter((0..len).map(|at| (at % 251) as u8)));
+            let requests = requests.iter().map(|&(offset, len)| {
+                Pdu::ReadyToTransfer(Piece { command_id: 0x1000, offset, len, ..Piece::default() })
+            });
+            for pdu in requests.chain([Pdu::Response(Completion::new(0x1000, Status::SUCCESS, 0))])
+            {
+                Encoder::default().header(&pdu, &mut link.to_host);
+            }
+            assert_eq!(link.deliver_to_host(usize::MAX).is_ok(), succeeds);
+            link
+        });
+        assert!(copied.to_controller == attached.to_controller, "{requests:?}");
+        assert_eq!(attached.attachments, Some(attachments), "{requests:?}");
     }
 }
 
