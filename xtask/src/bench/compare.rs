@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::Bench;
+use super::distance::between_cores;
 use crate::bench_sim::median;
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
@@ -39,9 +40,9 @@ impl<'a> Side<'a> {
 pub(super) fn heading(title: &str) {
     println!("\n{title}\n");
     println!(
-        "| Case | Side | Ops/s | Spread | The first's ratio to it | Its range | p50, p99 µs | CPU µs an op: target, client | Steal |"
+        "| Case | Side | Ops/s | Spread | The first's ratio to it | Its range | p50, p99 µs | CPU µs an op: target, client | Steal | Core to core, ns: median, most |"
     );
-    println!("|---|---|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|---|---|---|");
 }
 
 impl Bench {
@@ -49,11 +50,13 @@ impl Bench {
     /// each round, and a ratio is taken within one.
     pub(super) fn compare(&self, case: &str, sides: &[Side<'_>]) -> Result<Vec<(String, Run)>> {
         let (before, mut runs) = (processor_ticks()?, vec![Vec::new(); sides.len()]);
+        let mut distances = vec![Vec::new(); sides.len()];
         for round in 0..self.args.rounds {
             for turn in 0..sides.len() {
                 let index = if round % 2 == 0 { turn } else { sides.len() - 1 - turn };
                 let Side { name, run } = &sides[index];
                 runs[index].push(run().with_context(|| format!("{case}, {name}"))?);
+                distances[index].push(between_cores()?);
             }
         }
         let after = processor_ticks()?;
@@ -73,13 +76,15 @@ impl Bench {
                 0 => " | ".into(),
                 _ => format!("{:.2} | {least:.2} to {most:.2}", median(ratios)),
             };
+            let distances = distances[index].iter().copied();
             println!(
-                "| {case} | {} | {:.0} | {:.0}% | {ratio} | {} | {} | {steal:.1}% |",
+                "| {case} | {} | {:.0} | {:.0}% | {ratio} | {} | {} | {steal:.1}% | {} |",
                 side.name,
                 run.rate,
                 100.0 * (fastest - slowest) / run.rate,
                 pair([run.p50_us, run.p99_us], 0),
                 pair(run.cores.map(|share| 1e6 * share / run.rate), 1),
+                pair([median(distances.clone()), distances.fold(f64::NAN, f64::max)], 0),
             );
             (side.name.clone(), run)
         };

@@ -3,6 +3,7 @@
 
 mod blocks;
 mod compare;
+mod distance;
 mod fairness;
 mod load;
 mod plot;

@@ -1,0 +1,52 @@
+//! How far apart the target's core and the client's are. A hypervisor may move either at any time to
+//! one that shares no cache with the other, and all traffic between them is then much slower.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+use crate::rig::cores;
+
+const BATCHES: u32 = 10;
+const TRIPS: u32 = 200;
+const TIME_MAX: Duration = Duration::from_secs(1);
+const LOOKS_PER_CLOCK: u32 = 1024;
+
+/// The nanoseconds that a cache line takes there and back. NaN on one core, or on busy ones.
+pub(super) fn between_cores() -> Result<f64> {
+    let [here, there] = cores()?;
+    if here == there {
+        return Ok(f64::NAN);
+    }
+    let (count, deadline) = (AtomicU32::new(0), Instant::now() + TIME_MAX);
+    let play = |core, parity| play(&count, core, parity, deadline);
+    std::thread::scope(|scope| {
+        let ends = [scope.spawn(move || play(here, 0)), scope.spawn(move || play(there, 1))];
+        let [first, second] = ends.map(|end| end.join().ok().context("a thread panicked")?);
+        first.and(second)
+    })
+}
+
+/// Adds one to `count` whenever it has this parity. Returns a trip's time in the fastest batch.
+fn play(count: &AtomicU32, core: usize, parity: u32, deadline: Instant) -> Result<f64> {
+    let mut set = CpuSet::new();
+    set.set(core);
+    sched_setaffinity(None, &set)?;
+    let (mut awaited, mut fastest) = (parity, Duration::MAX);
+    for _ in 0..BATCHES {
+        let started = Instant::now();
+        for _ in 0..TRIPS {
+            while !(0..LOOKS_PER_CLOCK).any(|_| count.load(Ordering::Relaxed) == awaited) {
+                if Instant::now() > deadline {
+                    return Ok(f64::NAN);
+                }
+            }
+            count.store(awaited + 1, Ordering::Relaxed);
+            awaited += 2;
+        }
+        fastest = fastest.min(started.elapsed());
+    }
+    Ok(fastest.as_nanos() as f64 / f64::from(TRIPS))
+}
