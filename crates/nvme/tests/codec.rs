@@ -1,6 +1,8 @@
 //! The codec against known bytes, and against any split of the stream.
 
-use downstack_nvme::pdu::{Decoder, Encoder, Item, Pdu, Piece, crc32c, crc32c_append};
+use downstack_nvme::pdu::{
+    Decoder, Encoder, Item, Pdu, Piece, crc32c, crc32c_append, peek_command,
+};
 use downstack_nvme::{Command, Completion, Digests, ProtocolError};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -80,6 +82,31 @@ proptest! {
     ) {
         let stream = encode(&pdus, Encoder::new(digests, alignment));
         prop_assert_eq!(decode(&stream, digests, &cuts), (pdus, None));
+    }
+
+    #[test]
+    fn a_peek_sees_the_commands_that_the_decoder_will_find(
+        pdus in vec(any_pdu(), 1..12),
+        digests in any_digests(),
+        alignment in 0..32u8,
+    ) {
+        let commands = pdus.iter().filter(|it| matches!(it.0, Pdu::Command(..)));
+        let pdus = Decoded::from_iter(commands.chain(&pdus).cloned());
+        let stream = encode(&pdus, Encoder::new(digests, alignment));
+        let mut input = &stream[..];
+        let expected = pdus.iter().map_while(|it| match it.0 {
+            Pdu::Command(command, _) => Some(command),
+            _ => None,
+        });
+        prop_assert!(std::iter::from_fn(|| peek_command(&mut input)).eq(expected));
+    }
+
+    #[test]
+    fn a_peek_moves_on_whatever_length_a_command_claims(len in prop_oneof![0..200u32, any::<u32>()]) {
+        let stream = [&[4, 0, 72, 0][..], &len.to_le_bytes(), &[0; 100]].concat();
+        let mut input = &stream[..];
+        prop_assert!(peek_command(&mut input).is_some() && input.len() <= stream.len() - 72);
+        prop_assert_eq!(peek_command(&mut &stream[..71]), None);
     }
 
     #[test]

@@ -87,7 +87,8 @@ pub(crate) const HOST_BYTES_FAIR: usize = 64 << 20;
 pub(crate) const SPARE_BYTES_MAX: usize = 64 << 20;
 /// The work, in fuel, after which a connection's chains wait for the other connections.
 pub(crate) const TURN_FUEL: u64 = 1 << 13;
-/// While its chains can go on, a connection gathers their answers for this much work before it sends.
+/// While its chains can go on, a connection gathers their answers for this much work before it
+/// sends them and receives again.
 pub(crate) const SEND_FUEL: u64 = 1 << 16;
 /// The most threads that one worker has making blocking calls to one disk.
 pub(crate) const DISK_THREADS_MAX: usize = 32;

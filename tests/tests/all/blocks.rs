@@ -128,6 +128,27 @@ fn a_bad_command_gets_its_status_and_writes_nothing() {
 }
 
 #[test]
+fn bad_reads_that_come_together_with_good_ones_fail_alone() {
+    let served = Served::memory("4MiB");
+    let (_admin, mut io) = served.raw();
+    let reads = [
+        (1, 0, Status::SUCCESS),
+        (1, 8191, Status::SUCCESS),
+        (1, 8192, Status::LBA_OUT_OF_RANGE),
+        (1, u64::MAX, Status::LBA_OUT_OF_RANGE),
+        (1, u64::MAX / 512, Status::LBA_OUT_OF_RANGE),
+        (0, 0, Status::INVALID_NAMESPACE),
+        (u32::MAX, 0, Status::INVALID_NAMESPACE),
+    ];
+    let slots = reads.map(|(nsid, block, _)| io.submit(Command::read(nsid, block, 1), &[], 512));
+    for _ in slots {
+        let done = io.wait().unwrap();
+        let read = reads[slots.iter().position(|&slot| slot == done.slot).unwrap()];
+        assert!(done.completion.status().is(read.2), "{read:?}");
+    }
+}
+
+#[test]
 fn a_file_that_is_cut_short_gives_errors_and_no_stale_buffer() {
     for kind in [EVERY_DISK[1], EVERY_DISK[2]] {
         let served = Served::one(kind, "1MiB");

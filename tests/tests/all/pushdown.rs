@@ -222,6 +222,25 @@ fn a_read_overtakes_the_chains_that_came_before_it() {
 }
 
 #[test]
+fn chains_that_take_turns_each_get_their_own_answer() {
+    let (served, bytes) = (Served::memory("1MiB"), noise(5, 1 << 20));
+    let (disk, function) = (served.connect(), Function::from_object(puppet()));
+    disk.write(0, &bytes).unwrap();
+    let chain = async |index: usize| {
+        let (reads, offset, len) = (1 + index % 11, index * 2001, 1 + index * 7);
+        let script = (0..reads).rev().fold(Script::default(), |script, left| {
+            script.read(&[read((offset + left * 4096) as u64, len)])
+        });
+        let script = script.return_input(len as u32);
+        let request = Request::new(script.query()).place(Place::Target);
+        let answer = disk.as_async().run(&function, request).await.unwrap();
+        assert!(answer.output == bytes[offset..][..len], "chain {index}");
+        assert_eq!(answer.reads, reads as u64, "chain {index}");
+    };
+    disk.block_on(futures_util::future::join_all((0..400).map(chain)));
+}
+
+#[test]
 fn registrations_belong_to_one_controller_and_one_version() {
     let served = Served::memory("1MiB");
     let ((mut admin, mut io), (mut other_admin, mut other_io)) = (served.raw(), served.raw());

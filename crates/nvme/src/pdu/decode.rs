@@ -4,6 +4,7 @@ use zerocopy::FromBytes;
 
 use super::wire::{self, COMMON_BYTES, Common, DIGEST_BYTES};
 use super::{Digests, Greeting, Pdu, Piece, ProtocolError, crc32c, crc32c_append};
+use crate::Command;
 
 /// PDO is one byte, so nothing longer can precede a PDU's data.
 const BEFORE_DATA_BYTES_MAX: usize = 255;
@@ -111,6 +112,16 @@ impl Decoder {
         self.partial_len += bytes.len();
         self.partial_len >= len
     }
+}
+
+/// Takes a PDU off the front of `input`, if it is a command, with as much of its data as is there.
+/// Nothing is checked, so it is good only as a hint of what [`Decoder`] will find.
+#[inline]
+pub fn peek_command(input: &mut &[u8]) -> Option<Command> {
+    let (common, rest) = Common::read_from_prefix(input).ok()?;
+    let (command, _) = Command::read_from_prefix(rest).ok()?;
+    let len = (common.plen.get() as usize).max(COMMON_BYTES + size_of::<Command>());
+    (common.kind == wire::CAPSULE_CMD).then(|| take(input, len)).map(|_| command)
 }
 
 fn take<'a>(input: &mut &'a [u8], at_most: usize) -> &'a [u8] {

@@ -4,7 +4,7 @@ mod decode;
 mod encode;
 mod wire;
 
-pub use decode::{Decoder, Item};
+pub use decode::{Decoder, Item, peek_command};
 pub use encode::Encoder;
 
 use crate::{Command, Completion};

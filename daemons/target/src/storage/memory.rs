@@ -12,6 +12,9 @@ const SHARD_BYTES_MIN: u64 = 4 << 20;
 const SHARDS_MAX: u64 = 4096;
 /// A disk can grow to at least this many times its first size.
 const GROWTH_MIN: u64 = 4;
+/// How much of a range is fetched early. The processor streams in the rest once the copy has begun.
+const PREFETCH_BYTES_MAX: usize = 1024;
+const CACHE_LINE_BYTES: usize = 64;
 
 /// Memory that is taken from the system as it is written.
 ///
@@ -25,7 +28,11 @@ pub(crate) struct MemoryDisk {
 
 #[derive(Debug)]
 #[repr(align(32))]
-struct Shard(RwLock<MmapMut>);
+struct Shard {
+    map: RwLock<MmapMut>,
+    /// Where the mapping is, for a hint that takes no lock.
+    address: usize,
+}
 
 impl MemoryDisk {
     pub(crate) fn new(bytes: u64) -> io::Result<Self> {
@@ -47,7 +54,7 @@ impl MemoryDisk {
             let map = MmapOptions::new().len(1 << self.shard_bits).no_reserve_swap().map_anon()?;
             // Random reads miss the TLB less on huge pages. A kernel without them is only slower.
             let _ = map.advise(Advice::HugePage);
-            shard.get_or_init(|| Shard(RwLock::new(map)));
+            shard.get_or_init(|| Shard { address: map.as_ptr().addr(), map: RwLock::new(map) });
         }
         Ok(())
     }
@@ -56,6 +63,19 @@ impl MemoryDisk {
     #[inline]
     pub(crate) fn read(&self, range: Range<u64>, mut visit: impl FnMut(&[u8])) {
         self.split(range, |shard, part| visit(&shard.read()[part]));
+    }
+
+    /// Says that `len` bytes at `offset` will soon be read. They need not be on the disk.
+    #[inline]
+    pub(crate) fn prefetch(&self, offset: u64, len: usize) {
+        let shard = self.shards.get((offset >> self.shard_bits) as usize).and_then(OnceLock::get);
+        let Some(shard) = shard else { return };
+        let shard_bytes = 1 << self.shard_bits;
+        let start = offset as usize % shard_bytes;
+        let end = shard_bytes.min(start + len.min(PREFETCH_BYTES_MAX));
+        for at in (start..end).step_by(CACHE_LINE_BYTES) {
+            prefetch_line(shard.address + at);
+        }
     }
 
     #[inline]
@@ -103,12 +123,24 @@ impl MemoryDisk {
             let index = range.start >> self.shard_bits;
             let base = index << self.shard_bits;
             let end = range.end.min(base + (1 << self.shard_bits));
-            let Shard(shard) = self.shards[index as usize].get().expect("the range is on the disk");
-            visit(shard, (range.start - base) as usize..(end - base) as usize);
+            let shard = self.shards[index as usize].get().expect("the range is on the disk");
+            visit(&shard.map, (range.start - base) as usize..(end - base) as usize);
             range.start = end;
         }
     }
 }
+
+#[cfg(target_arch = "x86_64")]
+#[expect(unsafe_code, reason = "the intrinsic belongs to a processor feature")]
+#[inline]
+fn prefetch_line(address: usize) {
+    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+    // SAFETY: every x86-64 has SSE. A prefetch cannot fault, and changes nothing that a program sees.
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn prefetch_line(_address: usize) {}
 
 #[cfg(test)]
 mod tests {

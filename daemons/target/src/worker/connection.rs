@@ -13,6 +13,7 @@ use downstack_nvme::{Command, Nqn, Status};
 
 use super::Context;
 use super::closing::Phase;
+use super::lookahead::Lookahead;
 use super::order::Barrier;
 use super::pushdown::ChainSlot;
 use super::tally::Tally;
@@ -167,12 +168,14 @@ impl Connection {
     pub(super) fn consume<D: Driver>(&mut self, mut input: &[u8], cx: &mut Context<D>) {
         self.review(cx);
         let mut spill = std::mem::take(&mut self.spill);
+        let mut lookahead = Lookahead::default();
         while self.is_serving() {
             match self.queue.next_event(&mut input, &mut spill, &mut self.outbox.bytes) {
                 Ok(None) => break,
                 Ok(Some(QueueEvent::Command(pending, command, transfer)))
                     if self.phase == Phase::Open =>
                 {
+                    lookahead.advance(input, &self.view);
                     self.begin(pending, command, transfer, cx);
                 }
                 // Nothing is done about it and nothing is said, so the host will send it again.
@@ -440,7 +443,8 @@ impl Connection {
             self.sending = Some(batch.held_bytes());
             cx.driver.send(self.id, batch);
         }
-        if !self.receiving && self.unsent_bytes() < UNSENT_BYTES_MAX {
+        // Commands that come while it gathers are taken in together, with the send.
+        if !self.receiving && !gathers && self.unsent_bytes() < UNSENT_BYTES_MAX {
             self.receiving = true;
             cx.driver.receive(self.id);
         }

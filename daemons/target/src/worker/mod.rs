@@ -8,6 +8,7 @@ mod blocks;
 mod closing;
 mod connection;
 mod kernel;
+mod lookahead;
 mod order;
 mod pushdown;
 mod tally;

@@ -188,11 +188,12 @@ impl Connection {
     }
 
     /// Runs a chain whose reads are here or in memory in the sandbox, until it ends or must wait.
+    /// It may change places with another on the way.
     #[inline]
     pub(super) fn run_chain<D: Driver>(&mut self, mut task: Task, cx: &mut Context<D>) {
-        let slot = task.pending.slot();
         cx.runner.set_owner(self.membership.controller.serial);
         loop {
+            let slot = task.pending.slot();
             let state = &mut self.chains[slot];
             let (function, before) = (state.function(&task), state.chain.usage());
             let elapsed = state.begin_step(&task, cx);
@@ -209,11 +210,30 @@ impl Connection {
                 return self.release_chain(slot, cx);
             }
             match self.next_reads(task, cx) {
-                Some(ready) if self.is_free(Wait::Step, cx) => task = ready,
+                Some(ready) if self.is_free(Wait::Step, cx) => task = self.alternate(ready),
                 Some(ready) => return self.wait(ready, Wait::Step),
                 None => return,
             }
         }
+    }
+
+    /// Picks the chain for the next step. The first in line has it, if the sandbox runs that one too,
+    /// and `ready` takes its place while the memory that it is about to read is fetched.
+    #[inline]
+    fn alternate(&mut self, ready: Task) -> Task {
+        let Backing::Memory(memory) = &ready.namespace().disk.backing else { return ready };
+        let Some(first) = self.waiting[Wait::Step as usize].front_mut() else { return ready };
+        let waiting = self.tasks[*first].as_ref().expect("the slot has a task");
+        if self.chains[*first].function(waiting).is_in_kernel() {
+            return ready;
+        }
+        let slot = ready.pending.slot();
+        if let Some(piece) = self.chains[slot].chain.pieces().first() {
+            memory.prefetch(piece.disk_offset, piece.len);
+        }
+        let other = std::mem::replace(first, slot);
+        self.put(ready);
+        self.take(other)
     }
 
     /// Starts the reads that a step has asked for. Gives the task back if it need not wait for them.

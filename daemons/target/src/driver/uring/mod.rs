@@ -1,5 +1,5 @@
-//! The io_uring driver: one ring for a worker's sockets and disks, and one system call a turn for
-//! all the sockets.
+//! The io_uring driver: one ring for a worker's sockets and disks, and at most one system call a turn
+//! for all the sockets.
 //!
 //! The kernel uses an operation's memory until its completion. So that memory stays in a table
 //! here, untouched, until the completion is reaped, and `Drop` reaps them all.
@@ -33,6 +33,9 @@ const COMPLETIONS: u32 = 2048;
 /// A disk that waits for the end of our turn runs dry. So an operation is submitted at once, unless
 /// the disks have plenty to do: for each so many under way, one more may share a system call.
 const DISK_OPS_PER_BATCHED: usize = 32;
+/// The worker takes in no command while the kernel copies a send, so a disk would run dry during a
+/// long one. This much just fits two of TCP's largest segments.
+const SEND_BYTES_MAX: usize = 127 << 10;
 /// `IORING_RECVSEND_POLL_FIRST`: do not try a socket that is known to be empty.
 const POLL_FIRST: u16 = 1;
 
@@ -140,6 +143,13 @@ impl Uring {
         }
     }
 
+    /// Whether entering the kernel would neither start nor find anything.
+    #[inline]
+    fn is_quiet(&mut self) -> bool {
+        let queue = self.ring.submission();
+        queue.is_empty() && !queue.taskrun() && !queue.cq_overflow()
+    }
+
     /// Submits, and spins on the flag by which the kernel says that it has a completion to run. Says
     /// whether the wait is over.
     fn poll(&mut self, at_most: Option<Duration>) -> io::Result<bool> {
@@ -185,14 +195,17 @@ impl Uring {
         }
     }
 
-    /// Sends what is left of the socket's batch, and says whether there was any.
+    /// Sends more of the socket's batch, and says whether any was left.
     #[inline]
     fn go_on_sending(&mut self, id: usize) -> bool {
         let Socket { stream, batch, sent, parts, message, .. } = self.socket(id);
         parts.clear();
-        parts.extend(batch.parts(*sent).take(SEND_PARTS_MAX).map(|part| libc::iovec {
-            iov_base: part.as_ptr().cast_mut().cast(),
-            iov_len: part.len(),
+        let mut room = SEND_BYTES_MAX;
+        parts.extend(batch.parts(*sent).take(SEND_PARTS_MAX).map_while(|part| {
+            let iov_len = part.len().min(room);
+            room -= iov_len;
+            (iov_len > 0)
+                .then(|| libc::iovec { iov_base: part.as_ptr().cast_mut().cast(), iov_len })
         }));
         let fd = Fd(stream.as_raw_fd());
         let entry = match parts[..] {
@@ -391,10 +404,11 @@ impl Driver for Uring {
         self.start_receives();
         let has_more = !self.overflow.is_empty() || !self.receivers.is_empty();
         let at_most = if has_more { Some(Duration::ZERO) } else { at_most };
-        if at_most != Some(Duration::ZERO) && self.poller.is_due() && self.poll(at_most)? {
-            return Ok(());
-        }
-        self.enter(at_most)
+        let is_over = match at_most {
+            Some(Duration::ZERO) => !has_more && self.is_quiet(),
+            _ => self.poller.is_due() && self.poll(at_most)?,
+        };
+        if is_over { Ok(()) } else { self.enter(at_most) }
     }
 
     #[inline]
