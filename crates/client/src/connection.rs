@@ -1,7 +1,7 @@
 //! One queue on one socket.
 //!
 //! Callers encode their commands straight into a shared buffer. One task sends all that has
-//! gathered there in a single write, and hands each completion to its caller.
+//! gathered there together, and hands each completion to its caller.
 
 use std::future::poll_fn;
 use std::io;

@@ -108,6 +108,8 @@ pub(crate) struct Batch {
     /// Each goes before that index of `bytes`.
     attached: Vec<(usize, Buffer)>,
     attached_bytes: usize,
+    /// Whether the driver may spread it over several turns.
+    pub(crate) in_pieces: bool,
 }
 
 impl Batch {
@@ -120,6 +122,12 @@ impl Batch {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.bytes.is_empty()
+    }
+
+    /// Whether it holds buffers that a disk has filled.
+    #[inline]
+    pub(crate) fn has_attachments(&self) -> bool {
+        !self.attached.is_empty()
     }
 
     /// The memory that its contents take.

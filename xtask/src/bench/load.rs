@@ -126,7 +126,7 @@ impl Bench {
         let Job { bytes, depth, .. } = job;
         let words = format!(
             "--name=floor --filename=disk --ioengine=io_uring --direct=1 --thread --time_based --norandommap --randrepeat=0 \
-             --output-format=json --runtime={:.0}ms --rw={} --bs={bytes} --iodepth={depth}",
+             --lat_percentiles=1 --output-format=json --runtime={:.0}ms --rw={} --bs={bytes} --iodepth={depth}",
             1e3 * self.args.seconds,
             job.pattern()
         );
@@ -135,7 +135,7 @@ impl Bench {
             .args(words.split_whitespace());
         let report: Value = serde_json::from_str(&self.watch(&mut fio, None)?.0)?;
         let figures = &report["jobs"][0][if job.writes { "write" } else { "read" }];
-        let micros = |key: &str| number(&figures["clat_ns"]["percentile"][key]) / 1e3;
+        let micros = |key: &str| number(&figures["lat_ns"]["percentile"][key]) / 1e3;
         Ok(Run {
             rate: number(&figures["iops"]),
             p50_us: micros("50.000000"),

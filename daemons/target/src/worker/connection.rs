@@ -439,7 +439,9 @@ impl Connection {
         let gathers = steps_on && self.unsent_fuel < SEND_FUEL;
         if self.sending.is_none() && !self.outbox.is_empty() && !gathers {
             self.unsent_fuel = 0;
-            let batch = std::mem::replace(&mut self.outbox, std::mem::take(&mut self.spare));
+            let mut batch = std::mem::replace(&mut self.outbox, std::mem::take(&mut self.spare));
+            // Pieces help only a disk. Among others, each piece would wait for all of their work.
+            batch.in_pieces = cx.is_alone && batch.has_attachments();
             self.sending = Some(batch.held_bytes());
             cx.driver.send(self.id, batch);
         }

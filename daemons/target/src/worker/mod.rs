@@ -69,6 +69,8 @@ struct Context<D> {
     order: WriteOrder,
     /// When this turn began.
     now: Instant,
+    /// Whether this turn visits only one connection.
+    is_alone: bool,
     /// What all the connections held at the end of their last turns.
     held_bytes: usize,
 }
@@ -106,6 +108,7 @@ impl<D: Driver> Worker<D> {
         let context = Context {
             index,
             now: driver.now(),
+            is_alone: false,
             driver,
             pool: Pool::default(),
             runner: Runner::new()?,
@@ -164,6 +167,7 @@ impl<D: Driver> Worker<D> {
     fn visit_listed(&mut self) {
         self.runnable = false;
         self.listed.swap(0, 1);
+        self.context.is_alone = self.listed[1].len() == 1;
         if !self.listed[1].is_empty() {
             self.sweep_at.get_or_insert(self.context.now + IDLE_TIME);
         }

@@ -1,5 +1,5 @@
-//! The io_uring driver: one ring for a worker's sockets and disks, and at most one system call a turn
-//! for all the sockets.
+//! The io_uring driver: one ring for a worker's sockets and disks, whose operations share their system
+//! calls.
 //!
 //! The kernel uses an operation's memory until its completion. So that memory stays in a table
 //! here, untouched, until the completion is reaped, and `Drop` reaps them all.
@@ -33,9 +33,9 @@ const COMPLETIONS: u32 = 2048;
 /// A disk that waits for the end of our turn runs dry. So an operation is submitted at once, unless
 /// the disks have plenty to do: for each so many under way, one more may share a system call.
 const DISK_OPS_PER_BATCHED: usize = 32;
-/// The worker takes in no command while the kernel copies a send, so a disk would run dry during a
-/// long one. This much just fits two of TCP's largest segments.
-const SEND_BYTES_MAX: usize = 127 << 10;
+/// The worker takes in no command while the kernel copies a send, so a disk runs dry during a long
+/// one. A piece just fits two of TCP's largest segments.
+const PIECE_BYTES: usize = 127 << 10;
 /// `IORING_RECVSEND_POLL_FIRST`: do not try a socket that is known to be empty.
 const POLL_FIRST: u16 = 1;
 
@@ -200,7 +200,7 @@ impl Uring {
     fn go_on_sending(&mut self, id: usize) -> bool {
         let Socket { stream, batch, sent, parts, message, .. } = self.socket(id);
         parts.clear();
-        let mut room = SEND_BYTES_MAX;
+        let mut room = if batch.in_pieces { PIECE_BYTES } else { usize::MAX };
         parts.extend(batch.parts(*sent).take(SEND_PARTS_MAX).map_while(|part| {
             let iov_len = part.len().min(room);
             room -= iov_len;
