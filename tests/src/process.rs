@@ -159,13 +159,17 @@ impl Daemon {
         fs::read_to_string(&self.log).expect("the log is text")
     }
 
-    /// Its answer to an HTTP request, at the address where it has said that its metrics are.
-    pub fn http(&self, request: &[u8]) -> String {
+    /// Where it has said that its metrics are.
+    pub fn metrics_address(&self) -> SocketAddr {
         let log = self.log();
         let address =
             log.split("metrics are at http://").nth(1).and_then(|it| it.split('/').next());
-        let mut stream =
-            TcpStream::connect(address.expect("it serves metrics")).expect("it listens");
+        address.and_then(|address| address.parse().ok()).expect("it serves metrics")
+    }
+
+    /// Its answer to an HTTP request at that address.
+    pub fn http(&self, request: &[u8]) -> String {
+        let mut stream = TcpStream::connect(self.metrics_address()).expect("it listens");
         stream.write_all(request).expect("it reads");
         std::io::read_to_string(stream).unwrap_or_default()
     }

@@ -1,8 +1,9 @@
 //! The flags of the commands that `downstack` hands to `downstack-agent`, every program's man pages
-//! and completions, and the daemons' log. This is not a stable interface.
+//! and completions, and the daemons' log and metrics server. This is not a stable interface.
 
 #![forbid(unsafe_code)]
 
+mod http;
 mod log;
 mod manual;
 
@@ -12,7 +13,8 @@ use std::path::PathBuf;
 use downstack_control::agent::{ClassRule, Selector};
 use downstack_control::{Size, Spec};
 
-pub use self::log::start_log;
+pub use self::http::serve_metrics;
+pub use self::log::{dropped_log_lines, flush_log, start_log, write_last_words};
 pub use self::manual::parse;
 
 /// Run a command in a cgroup of its own, whose page cache a policy evicts

@@ -1,6 +1,5 @@
 //! `downstack-agent`: evicts each cgroup's page cache by a policy of its own.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -70,8 +69,10 @@ fn main() -> ExitCode {
             ("downstack-agent", service::serve(&config))
         }
     };
-    result.unwrap_or_else(|error| {
-        let _ = writeln!(std::io::stderr(), "{name}: {error:#}");
+    let code = result.unwrap_or_else(|error| {
+        downstack_usage::write_last_words(&format!("{name}: {error:#}"));
         ExitCode::from(2)
-    })
+    });
+    downstack_usage::flush_log();
+    code
 }

@@ -1,11 +1,14 @@
 //! The target's metrics and control socket, and `status`, `top` and `doctor`.
 
 use std::fs;
-use std::process::Command;
+use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::net::TcpStream;
+use std::process::{Command, Stdio};
 
 use downstack_client::{Function, Place, Start};
 use downstack_pushdown::search_tree::{LowerBound, Query};
 use downstack_tests::{Daemon, NQN, Ran, binary, connect, eventually, scratch_dir};
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use zerocopy::IntoBytes;
 
@@ -94,13 +97,25 @@ fn other_requests_get_an_error_and_do_no_harm() {
     for (request, wanted) in [
         (&b"GET / HTTP/1.1\r\n\r\n"[..], "HTTP/1.1 404"),
         (b"POST /metrics HTTP/1.1\r\n\r\n", "HTTP/1.1 405"),
-        (b"\xff\0\n\n", "HTTP/1.1 405"),
-        (b"GET /metrics?a=b HTTP/1.0\n\n", "HTTP/1.1 200"),
+        (b"\xff\0\n\n", "HTTP/1.1 400"),
+        (b"GET /metrics?a=b HTTP/1.0\n\n", "HTTP/1.0 200"),
     ] {
         assert!(target.http(request).starts_with(wanted), "{wanted}");
     }
-    assert_eq!(target.http(&[b'a'; 20_000]), "");
+    assert!(!target.http(&[b'a'; 20_000]).contains(" 200 "));
     assert_eq!(target.metric("downstack_target_workers", ""), 2.0);
+}
+
+#[test]
+fn idle_connections_do_not_hold_up_a_scrape() {
+    let (_folder, target) = target();
+    let idle: Vec<_> =
+        (0..100).map(|_| TcpStream::connect(target.metrics_address()).unwrap()).collect();
+    assert_eq!(target.metric("downstack_target_workers", ""), 2.0);
+    // The scrape came last and was answered first, while the connection before it is still open.
+    let mut newest = &idle[99];
+    newest.set_nonblocking(true).unwrap();
+    assert_eq!(newest.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
 }
 
 #[test]
@@ -141,4 +156,19 @@ fn status_tells_of_a_damaged_record_of_deployments() {
     eventually("it was told of", tells);
     fs::remove_file(record).unwrap();
     eventually("it was forgotten", || !tells());
+}
+
+#[test]
+fn a_log_that_nobody_reads_holds_up_neither_hosts_nor_the_end() {
+    let folder = scratch_dir();
+    let mut command = Daemon::command(&folder, "--memory 1MiB --listen 127.0.0.1:0");
+    let mut target = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let url = BufReader::new(target.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let log = target.stderr.take().unwrap();
+    rustix::pipe::fcntl_setpipe_size(&log, 4096).unwrap();
+    // Each connection logs two lines of over 100 bytes, so the pipe is full after twenty.
+    let served = (0..100).take_while(|_| connect(&url, |_| ()).is_ok()).count();
+    kill_process(Pid::from_child(&target), Signal::TERM).unwrap();
+    eventually("it ended", || target.try_wait().unwrap().is_some());
+    assert_eq!((served, target.wait().unwrap().code()), (100, Some(0)));
 }

@@ -18,7 +18,7 @@ const CLIENTS_AT_ONCE_MAX: usize = 4;
 const CLIENT_WAIT_MAX: Duration = Duration::from_secs(5);
 const ANSWER_WAIT_MAX: Duration = Duration::from_secs(60);
 const ANSWER_BYTES_MAX: u64 = 256 << 20;
-pub(super) const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Its file is removed when this is dropped.
 #[derive(Debug)]

@@ -42,6 +42,8 @@ const STATES: [State; 6] = [
 
 pub(super) fn page(status: &Status) -> String {
     let mut page = Exposition::new("downstack_agent");
+    page.family("dropped_log_lines_total", "Lines that standard error had no room for.")
+        .sample(&[], downstack_usage::dropped_log_lines());
     page.family("watching_reads", "Whether the access probe is attached.")
         .sample(&[], u8::from(status.watching_reads));
     page.family("unmatched_rules", "Rules that name no cgroup now.")

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use downstack_control::agent::{Config, Request, Response};
-use downstack_control::daemon::{ControlSocket, serve_metrics};
+use downstack_control::daemon::ControlSocket;
+use downstack_usage::serve_metrics;
 use rustix::event::{EventfdFlags, eventfd};
 
 const METRICS_PORT: u16 = 9421;

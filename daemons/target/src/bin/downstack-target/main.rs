@@ -29,13 +29,15 @@ enum Wake {
 fn main() -> ExitCode {
     let args: Args = downstack_usage::parse();
     downstack_usage::start_log(args.log_level);
-    run(&args).map_or_else(
-        |error| {
-            let _ = writeln!(std::io::stderr(), "downstack-target: {error:#}");
+    let code = match run(&args) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            downstack_usage::write_last_words(&format!("downstack-target: {error:#}"));
             ExitCode::from(2)
-        },
-        |()| ExitCode::SUCCESS,
-    )
+        }
+    };
+    downstack_usage::flush_log();
+    code
 }
 
 fn run(args: &Args) -> Result<()> {
@@ -118,6 +120,8 @@ fn reload(args: &Args, target: &mut Target, first: &Config) -> Result<(), String
 fn announce(target: &Target, config: &Config) {
     for (listener, bound) in config.listeners_or_default().iter().zip(target.addresses()) {
         tracing::info!("listening on {bound}");
+        // Whoever waits for a URL may read the log next.
+        downstack_usage::flush_log();
         for subsystem in config.subsystems.iter().filter(|it| it.is_served_at(listener.address)) {
             for namespace in &subsystem.namespaces {
                 // A target whose output is closed serves all the same.

@@ -30,6 +30,8 @@ pub(crate) fn page(status: &Status) -> String {
     let mut page = Exposition::new("downstack_target");
     page.family("workers", "Threads that serve I/O queues.")
         .sample(&[("driver", &status.driver)], status.workers);
+    page.family("dropped_log_lines_total", "Lines that standard error had no room for.")
+        .sample(&[], downstack_usage::dropped_log_lines());
     page.family("controllers", "Associations of hosts with the subsystem.");
     status
         .controllers

@@ -5,9 +5,10 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::Result;
-use downstack_control::daemon::{ControlSocket, notify, serve_metrics};
+use downstack_control::daemon::{ControlSocket, notify};
 use downstack_control::target::{DEFAULT_SOCKET, Request, Response};
 use downstack_target::{Config, Monitor};
+use downstack_usage::serve_metrics;
 use tokio::sync::{mpsc, oneshot};
 
 const METRICS_PORT: u16 = 9420;
