@@ -22,6 +22,9 @@ const DISABLE_FLOW_CONTROL: u32 = 1 << 18;
 pub const ANY_CONTROLLER: u16 = 0xffff;
 /// ATR, in a Connect's result: the host must authenticate before anything else.
 pub const AUTHENTICATE: u64 = 1 << 17;
+/// The result beside Connect Invalid Host when Downstack's target refuses the user who owns the
+/// socket, whatever the host's name. Other hosts ignore the result of that status.
+pub const OTHER_USER: u64 = u32::from_le_bytes(*b"user") as u64;
 /// The data that a fabrics or an admin command may carry in its capsule, whatever IOCCSZ says.
 pub const ADMIN_CAPSULE_DATA_BYTES: u32 = 8192;
 
