@@ -13,6 +13,7 @@ pub struct Proxy {
 }
 
 struct Shared {
+    target: Mutex<SocketAddr>,
     streams: Mutex<Vec<TcpStream>>,
     /// How many more bytes may go to the target.
     allowance: AtomicI64,
@@ -37,6 +38,7 @@ impl Proxy {
         let listener = TcpListener::bind("127.0.0.1:0").expect("loopback has a port");
         let (streams, silent, stopped, sent, trap, holding) = Default::default();
         let shared = Arc::new(Shared {
+            target: target.into(),
             streams,
             allowance: i64::MAX.into(),
             silent,
@@ -52,6 +54,7 @@ impl Proxy {
         };
         std::thread::spawn(move || {
             for host in listener.incoming().flatten().take_while(|_| !shared.stopped.load(SeqCst)) {
+                let target = *shared.target.lock().expect("no thread has panicked");
                 let Ok(target) = TcpStream::connect(target) else { continue };
                 for (from, to, inward) in [(&host, &target, true), (&target, &host, false)] {
                     let [from, to, kept] =
@@ -73,6 +76,17 @@ impl Proxy {
     /// Cuts every connection that it has.
     pub fn cut(&self) {
         self.shared.cut();
+    }
+
+    /// Cuts only the connection that it accepted after `earlier` others since the last cut.
+    pub fn cut_one(&self, earlier: usize) {
+        let streams = self.shared.streams.lock().expect("no thread has panicked");
+        streams[2 * earlier..][..2].iter().for_each(|it| drop(it.shutdown(Shutdown::Both)));
+    }
+
+    /// Sends later connections to another target.
+    pub fn redirect(&self, target: SocketAddr) {
+        *self.shared.target.lock().expect("no thread has panicked") = target;
     }
 
     /// Cuts them all, and every later one, once this many more bytes have gone to the target.

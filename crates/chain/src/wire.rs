@@ -27,6 +27,12 @@ pub const BACKING_PAGE: u8 = 0xc2;
 pub const FUNCTIONS_PAGE: u8 = 0xc3;
 /// The longest name of an installed function.
 pub const NAME_BYTES_MAX: usize = 64;
+/// How much of a claim's label is kept.
+pub const LABEL_BYTES_MAX: usize = 128;
+/// The result of [`Admin::Claim`] once no earlier holder's write is under way. Until then it is 0.
+pub const CLAIM_HELD: u64 = 1;
+/// The bit of [`Capabilities`] that offers [`Admin::Claim`].
+const FEATURE_CLAIMS: u32 = 1;
 /// The file handle that stands for the whole namespace. Its version is ignored.
 pub const WHOLE_NAMESPACE: FileRef = FileRef { handle: U32::ZERO, version: U32::ZERO };
 /// The most data in a pushdown command.
@@ -48,6 +54,8 @@ pub mod opcode {
     pub const REGISTER_FILE: u8 = 0xc5;
     /// Admin: finds a function that the operator has installed.
     pub const FIND_FUNCTION: u8 = 0xc9;
+    /// Admin: claims a namespace.
+    pub const CLAIM: u8 = 0xcd;
     /// I/O: runs a chain.
     pub const PUSH_DOWN: u8 = 0x83;
 }
@@ -62,6 +70,8 @@ pub mod status {
     pub const UNKNOWN_FILE: Status = Status::vendor(0xc1);
     /// The command was refused; [`super::REFUSAL_PAGE`] says why.
     pub const REFUSED: Status = Status::vendor(0xc2);
+    /// Another controller has the claim; [`super::REFUSAL_PAGE`] names it.
+    pub const CLAIMED: Status = Status::vendor(0xc3);
 }
 
 /// What the target offers.
@@ -72,13 +82,25 @@ pub struct Capabilities {
     pub signature: [u8; 16],
     /// Bit `n` is set if the target speaks version `n`.
     pub versions: U32,
-    reserved: [u8; 492],
+    /// A bit for each command that a target of such a version may lack.
+    features: U32,
+    reserved: [u8; 488],
 }
 
 impl Capabilities {
     /// This release's.
     pub fn ours() -> Self {
-        Self { signature: SIGNATURE, versions: (1 << VERSION).into(), ..Self::new_zeroed() }
+        Self {
+            signature: SIGNATURE,
+            versions: (1 << VERSION).into(),
+            features: FEATURE_CLAIMS.into(),
+            ..Self::new_zeroed()
+        }
+    }
+
+    /// Whether a target with these takes [`Admin::Claim`].
+    pub fn has_claims(&self) -> bool {
+        self.features.get() & FEATURE_CLAIMS != 0
     }
 
     /// Whether a target with these speaks this release's commands.
@@ -168,6 +190,9 @@ pub enum Admin {
     ReleaseFile { handle: u32 },
     /// The data is an installed function's name. The result is a handle.
     FindFunction,
+    /// Claims namespace `nsid` until the controller ends or is reset. The data is a label for the
+    /// holder. It needs no Enable, and is sent again until its result is [`CLAIM_HELD`].
+    Claim { nsid: u32 },
 }
 
 impl Admin {
@@ -177,6 +202,7 @@ impl Admin {
             Self::Enable { version } => (opcode::ENABLE, 0, [version, 0, 0, 0]),
             Self::LoadFunction => (opcode::LOAD_FUNCTION, 0, [0; 4]),
             Self::FindFunction => (opcode::FIND_FUNCTION, 0, [0; 4]),
+            Self::Claim { nsid } => (opcode::CLAIM, nsid, [0; 4]),
             Self::ReleaseFunction { handle } => (opcode::RELEASE, 0, [0, handle, 0, 0]),
             Self::ReleaseFile { handle } => (opcode::RELEASE, 0, [1, handle, 0, 0]),
             Self::RegisterFile { nsid, file, size } => {
@@ -194,6 +220,7 @@ impl Admin {
             (opcode::ENABLE, [version, ..]) => Self::Enable { version },
             (opcode::LOAD_FUNCTION, _) => Self::LoadFunction,
             (opcode::FIND_FUNCTION, _) => Self::FindFunction,
+            (opcode::CLAIM, _) => Self::Claim { nsid: command.nsid() },
             (opcode::RELEASE, [0, handle, ..]) => Self::ReleaseFunction { handle },
             (opcode::RELEASE, [1, handle, ..]) => Self::ReleaseFile { handle },
             (opcode::REGISTER_FILE, [handle, version, low, high, ..]) => Self::RegisterFile {
@@ -346,6 +373,7 @@ mod tests {
             (Admin::FindFunction, true),
             (Admin::ReleaseFunction { handle: 3 }, false),
             (Admin::ReleaseFile { handle: 4 }, false),
+            (Admin::Claim { nsid: 2 }, true),
             (register, true),
         ] {
             assert_eq!(direction(admin.command()), (sends, false), "{admin:?}");

@@ -1,5 +1,6 @@
 //! The same client for programs that have no async runtime.
 
+use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -55,6 +56,18 @@ impl Namespace {
         self.block_on(self.inner.flush())
     }
 
+    /// See [`crate::Namespace::accept_lost_writes`].
+    pub fn accept_lost_writes(&self) {
+        self.inner.accept_lost_writes();
+    }
+
+    /// See [`crate::Namespace::claim`].
+    pub fn claim(&self) -> Result<Claim, Error> {
+        let inner = self.block_on(self.inner.claim())?;
+        let namespace = Self { inner: inner.clone(), runtimes: Arc::clone(&self.runtimes) };
+        Ok(Claim { inner, namespace })
+    }
+
     /// See [`crate::Namespace::load`].
     pub fn load(&self, function: &Function) -> Result<(), Error> {
         self.block_on(self.inner.load(function))
@@ -63,6 +76,29 @@ impl Namespace {
     /// See [`crate::Namespace::run`].
     pub fn run(&self, function: &Function, request: Request<'_>) -> Result<Answer, Error> {
         self.block_on(self.inner.run(function, request))
+    }
+}
+
+/// A [`crate::Claim`] whose calls block.
+#[derive(Debug)]
+#[must_use = "the claim ends when this is dropped"]
+pub struct Claim {
+    inner: crate::Claim,
+    namespace: Namespace,
+}
+
+impl Claim {
+    /// See [`crate::Claim::release`].
+    pub fn release(self) {
+        self.namespace.block_on(self.inner.release());
+    }
+}
+
+impl Deref for Claim {
+    type Target = Namespace;
+
+    fn deref(&self) -> &Namespace {
+        &self.namespace
     }
 }
 

@@ -125,7 +125,8 @@ impl Connection {
         self.0.slots.is_closed()
     }
 
-    fn failure(&self) -> Error {
+    /// Why it has failed, which it must have.
+    pub(crate) fn failure(&self) -> Error {
         self.0.state.lock().failure.clone().expect("callers are dismissed only by a failure")
     }
 

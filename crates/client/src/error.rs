@@ -54,6 +54,16 @@ pub enum Error {
     /// the write: write it again. Each clone of the namespace reports this once.
     #[error("the connection was lost after writes that had not been flushed, so they may be lost")]
     WritesInDoubt,
+    /// Somebody else has a [claim](crate::Claim) on the namespace. This names them.
+    #[error("the namespace is claimed by {0}")]
+    Claimed(String),
+    /// The target has no claims: it is another vendor's, or too old.
+    #[error("the target does not support claims")]
+    ClaimsUnsupported,
+    /// The claim has ended with its connection, for this reason, and somebody else may have it now.
+    /// A write that gets this may or may not have been done.
+    #[error("the claim on the namespace was lost: {0}")]
+    ClaimLost(Box<Error>),
     /// Pushdown was demanded, and the target does not offer it to this host.
     #[error("the target does not offer pushdown to this host")]
     PushdownUnsupported,

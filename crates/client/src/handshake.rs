@@ -24,6 +24,7 @@ const ADMIN_DEPTH: usize = 31;
 const READY_POLL: Duration = Duration::from_millis(5);
 
 /// All that it takes to open a queue, the first time and every later time.
+#[derive(Clone)]
 pub(crate) struct Dialer {
     pub(crate) options: Options,
     host: Nqn,

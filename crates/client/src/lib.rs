@@ -32,9 +32,12 @@
 //! filesystem that is mounted from a namespace, see [`files`].
 
 pub mod blocking;
+mod claim;
 mod connection;
 mod contents;
 mod discovery;
+#[doc(hidden)]
+pub mod environment;
 mod error;
 pub mod files;
 mod function;
@@ -54,6 +57,7 @@ pub mod threads;
 mod url;
 mod usage;
 
+pub use claim::Claim;
 pub use contents::{Contents, DISPOSABLE_MARK};
 pub use downstack_chain::{Budget, Extent, FaultKind};
 pub use downstack_nvme::auth::Secret;

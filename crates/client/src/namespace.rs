@@ -87,6 +87,8 @@ struct Inner {
     /// With nothing left out.
     url: Url,
     subsystem: Nqn,
+    /// Whether its controller holds a claim, so that no other may take its place.
+    is_claim: bool,
     /// As it was at the first connection.
     disk: Disk,
     /// The namespace as one file, at the size that it was last seen to have.
@@ -121,7 +123,7 @@ impl Namespace {
         let mut first_error = None;
         for place in places {
             match dialer.in_time(Session::open(&dialer, &place, &subsystem)).await {
-                Ok(session) => return Ok(Self::new(dialer, place, subsystem, session)),
+                Ok(session) => return Ok(Self::new(dialer, place, subsystem, session, false)),
                 // A port that is only for discovery knows no subsystem.
                 Err(error @ (Error::NotFound(_) | Error::Unreachable { .. })) => {
                     first_error = first_error.or(Some(error))
@@ -132,12 +134,33 @@ impl Namespace {
         Err(first_error.expect("the URL itself was tried"))
     }
 
-    fn new(dialer: Dialer, place: Url, subsystem: Nqn, session: Arc<Session>) -> Self {
+    /// The same disk through a new controller that is never replaced, for a claim.
+    pub(crate) async fn on_one_connection(&self) -> Result<Self, Error> {
+        let Inner { dialer, url, subsystem, disk, .. } = &*self.0;
+        let session = dialer.in_time(Session::open(dialer, url, subsystem)).await?;
+        if !session.disk.is_still(disk) {
+            return Err(Error::Replaced);
+        }
+        Ok(Self::new(dialer.clone(), url.clone(), subsystem.clone(), session, true))
+    }
+
+    pub(crate) fn options(&self) -> &Options {
+        &self.0.dialer.options
+    }
+
+    fn new(
+        dialer: Dialer,
+        place: Url,
+        subsystem: Nqn,
+        session: Arc<Session>,
+        is_claim: bool,
+    ) -> Self {
         Self(
             Arc::new(Inner {
                 dialer,
                 url: Url { nqn: Some(subsystem.clone()), nsid: Some(session.disk.nsid), ..place },
                 subsystem,
+                is_claim,
                 disk: session.disk.clone(),
                 whole: RwLock::new(Arc::new(FileMap::whole(session.disk.bytes))),
                 session: RwLock::new(session),
@@ -294,7 +317,7 @@ impl Namespace {
                     Instant::now() + self.0.dialer.options.keep_alive + KEEP_ALIVE_MARGIN;
                 *self.0.writes_held_until.lock() = Some(dropped_by);
             }
-            return Err(error);
+            return Err(self.reported(session, error));
         }
         session.written.fetch_add(1, Ordering::SeqCst);
         // The session may have been replaced before this write was counted.
@@ -320,6 +343,16 @@ impl Namespace {
             true => Err(Error::WritesInDoubt),
             false => Ok(()),
         }
+    }
+
+    /// Gives up the writes that are in doubt now, so that this clone's flushes no longer fail for them.
+    pub fn accept_lost_writes(&self) {
+        self.1.fetch_max(self.0.losses.load(Ordering::Acquire), Ordering::AcqRel);
+    }
+
+    /// What the caller is told of `error`.
+    fn reported(&self, session: &Session, error: Error) -> Error {
+        if self.0.is_claim && session.has_failed() { Error::ClaimLost(error.into()) } else { error }
     }
 
     fn check_range(&self, offset: u64, len: usize) -> Result<(), Error> {
@@ -364,7 +397,7 @@ impl Namespace {
                 || !error.is_transient()
                 || matches!(error, Error::Timeout(_))
             {
-                return Err(error);
+                return Err(self.reported(&session, error));
             }
             attempts += 1;
         }
@@ -386,6 +419,9 @@ impl Namespace {
         let Inner { dialer, url, subsystem, disk, .. } = &*self.0;
         let asked = Instant::now();
         lost.fail(&Error::closed("another of its queues was lost"));
+        if self.0.is_claim {
+            return Err(Error::ClaimLost(lost.admin.failure().into()));
+        }
         let mut last_failure = self.0.reconnecting.lock().await;
         match (self.current(), &*last_failure) {
             (current, _) if !Arc::ptr_eq(&current, lost) => return Ok(current),

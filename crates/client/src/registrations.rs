@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 
 use downstack_chain::FileMap;
 use downstack_chain::wire::{self, Admin, Capabilities, FileRef};
+use downstack_nvme::host::Returns;
 use downstack_nvme::{Command, identify};
 use parking_lot::Mutex;
 use zerocopy::{FromBytes, IntoBytes};
@@ -18,6 +19,7 @@ use crate::{Error, File, Function};
 #[derive(Default)]
 pub(crate) struct Registrations {
     offered: AtomicBool,
+    has_claims: bool,
     /// The SHA-256, the handle, and the object for as long as the application has it.
     functions: Mutex<Vec<LoadedFunction>>,
     files: Mutex<Files>,
@@ -49,30 +51,27 @@ impl Registrations {
         admin: &Connection,
         controller: &identify::Controller,
     ) -> Result<Self, Error> {
-        let opt_in = async {
-            let len = size_of::<Capabilities>() as u32;
-            let page = admin
-                .succeed(
-                    "Get Log Page",
-                    Command::get_log_page(wire::CAPABILITIES_PAGE, 0, len),
-                    &[],
-                    len,
-                )
-                .await?;
-            if !Capabilities::ref_from_bytes(&page.data).is_ok_and(Capabilities::is_compatible) {
-                return Ok(false);
-            }
-            admin
-                .succeed("Enable", Admin::Enable { version: wire::VERSION }.command(), &[], 0)
-                .await
-                .map(|_| true)
-        };
-        let offered = controller.vs.starts_with(&wire::SIGNATURE)
-            && match opt_in.await {
-                Err(Error::Status { .. }) => false,
-                offered => offered?,
-            };
-        Ok(Self { offered: offered.into(), ..Self::default() })
+        if !controller.vs.starts_with(&wire::SIGNATURE) {
+            return Ok(Self::default());
+        }
+        let len = size_of::<Capabilities>() as u32;
+        let command = Command::get_log_page(wire::CAPABILITIES_PAGE, 0, len);
+        let page = admin.call(command, &[], Returns::Exactly(len)).await?;
+        let capabilities = Capabilities::ref_from_bytes(&page.data).ok();
+        let is_ours =
+            |it: &&Capabilities| page.completion.status().is_success() && it.is_compatible();
+        let Some(capabilities) = capabilities.filter(is_ours) else { return Ok(Self::default()) };
+        let enable = Admin::Enable { version: wire::VERSION }.command();
+        let enabled = admin.call(enable, &[], Returns::Exactly(0)).await?;
+        Ok(Self {
+            offered: enabled.completion.status().is_success().into(),
+            has_claims: capabilities.has_claims(),
+            ..Self::default()
+        })
+    }
+
+    pub(crate) fn has_claims(&self) -> bool {
+        self.has_claims
     }
 
     #[inline]
@@ -206,13 +205,15 @@ pub(crate) fn is_withdrawn(error: &Error) -> bool {
 async fn ask(admin: &Connection, command: Admin, data: &[u8]) -> Result<u64, Error> {
     match admin.succeed("Registering with the target", command.command(), data, 0).await {
         Err(Error::Status { status, .. }) if status.is(wire::status::REFUSED) => {
-            let command = Command::get_log_page(wire::REFUSAL_PAGE, 0, wire::REFUSAL_PAGE_BYTES);
-            let page =
-                admin.succeed("Get Log Page", command, &[], wire::REFUSAL_PAGE_BYTES).await?;
-            Err(Error::Refused(printable(
-                String::from_utf8_lossy(&page.data).trim_end_matches('\0'),
-            )))
+            Err(Error::Refused(last_refusal(admin).await?))
         }
         result => result.map(|completed| completed.completion.result()),
     }
+}
+
+/// What the target says of the last vendor command that it has refused this controller.
+pub(crate) async fn last_refusal(admin: &Connection) -> Result<String, Error> {
+    let command = Command::get_log_page(wire::REFUSAL_PAGE, 0, wire::REFUSAL_PAGE_BYTES);
+    let page = admin.succeed("Get Log Page", command, &[], wire::REFUSAL_PAGE_BYTES).await?;
+    Ok(printable(String::from_utf8_lossy(&page.data).trim_end_matches('\0')))
 }

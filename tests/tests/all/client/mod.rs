@@ -1,5 +1,7 @@
 //! The client: what it does with any target, and what it does when connections fail.
 
+mod claims;
+
 use std::time::Duration;
 
 use downstack_chain::wire::{SIGNATURE, opcode};
