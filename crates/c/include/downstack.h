@@ -19,6 +19,32 @@
 extern "C" {
 #endif
 
+/* ---- Errors ---- */
+
+/* Later releases may add codes. */
+enum downstack_error_code {
+    DOWNSTACK_OK = 0,
+    DOWNSTACK_INVALID = 1,      /* An argument, a URL or an option is wrong. */
+    DOWNSTACK_UNREACHABLE = 2,  /* No connection could be made. Nothing was sent. */
+    DOWNSTACK_DISCONNECTED = 3, /* A write that gets this, or the next, may or may not have been done. */
+    DOWNSTACK_TIMEOUT = 4,
+    DOWNSTACK_PROTOCOL = 5,         /* The target broke NVMe/TCP. */
+    DOWNSTACK_STATUS = 6,           /* The target failed the command, as for a full or faulty disk. */
+    DOWNSTACK_DENIED = 7,           /* The host is not admitted, or a secret is wrong. */
+    DOWNSTACK_NOT_FOUND = 8,        /* The URL names nothing, or more than one thing. */
+    DOWNSTACK_REPLACED = 9,         /* The namespace is another disk now. */
+    DOWNSTACK_WRITES_IN_DOUBT = 10, /* See downstack_namespace_flush(). */
+    DOWNSTACK_REFUSED = 11,         /* The function's object cannot be loaded. */
+    DOWNSTACK_FUNCTION_FAILED = 12, /* The function gave up, broke a rule or did not end. */
+    DOWNSTACK_FILE = 13,            /* A file cannot be opened or read. */
+    DOWNSTACK_DATABASE = 14,        /* RocksDB returned an error. */
+    DOWNSTACK_INTERNAL = 15         /* A fault in this library. The application can go on. */
+};
+
+/* The code of this thread's last call that takes `error`, even a NULL one: DOWNSTACK_OK if it
+ * succeeded. */
+int downstack_last_error_code(void);
+
 /* ---- Options. Wherever they are taken, NULL stands for the defaults. ---- */
 
 typedef struct downstack_options downstack_options_t;
@@ -88,6 +114,8 @@ int downstack_namespace_read(const downstack_namespace_t *disk, uint64_t offset,
 int downstack_namespace_write(const downstack_namespace_t *disk, uint64_t offset, const void *bytes,
                               size_t len, char **error);
 int downstack_namespace_flush(const downstack_namespace_t *disk, char **error);
+/* Gives up the writes that are in doubt now, whichever thread made them. */
+void downstack_namespace_accept_lost_writes(const downstack_namespace_t *disk);
 /* On the target if that offers pushdown, and otherwise here. */
 int downstack_namespace_run(const downstack_namespace_t *disk, const downstack_function_t *function,
                             const downstack_request_t *request, downstack_answer_t *answer,

@@ -62,7 +62,9 @@ export! {
         Some(Function::from_object(object).into())
     }
 
-    extern "C" fn downstack_function_destroy(_: Option<Box<Function>>) {}
+    extern "C" fn downstack_function_destroy(function: Option<Box<Function>>) {
+        drop(function);
+    }
 
     extern "C" fn downstack_namespace_connect(
         url: Text,
@@ -73,7 +75,9 @@ export! {
         error.attempt(|| Ok(Namespace::connect(&url.str()?.parse()?, &options)?.into()))
     }
 
-    extern "C" fn downstack_namespace_destroy(_: Option<Box<Namespace>>) {}
+    extern "C" fn downstack_namespace_destroy(namespace: Option<Box<Namespace>>) {
+        drop(namespace);
+    }
 
     extern "C" fn downstack_namespace_size(disk: Option<&Namespace>) -> u64 {
         disk.map_or(0, |disk| disk.as_async().size())
@@ -114,6 +118,10 @@ export! {
         error.status(|| Ok(present(disk)?.flush()?))
     }
 
+    extern "C" fn downstack_namespace_accept_lost_writes(disk: Option<&Namespace>) {
+        disk.into_iter().for_each(Namespace::accept_lost_writes);
+    }
+
     extern "C" fn downstack_namespace_run(
         disk: Option<&Namespace>,
         function: Option<&Function>,
@@ -137,7 +145,9 @@ export! {
         error.attempt(|| Ok(Filesystem::attach(path.os()?, &options)?.into()))
     }
 
-    extern "C" fn downstack_filesystem_destroy(_: Option<Box<Filesystem>>) {}
+    extern "C" fn downstack_filesystem_destroy(filesystem: Option<Box<Filesystem>>) {
+        drop(filesystem);
+    }
 
     extern "C" fn downstack_filesystem_obstacle(filesystem: Option<&Filesystem>) -> *mut c_char {
         give_any(filesystem.and_then(|it| it.as_async().obstacle()).map(|why| why.to_string()))
@@ -155,7 +165,9 @@ export! {
         error.attempt(|| Ok(present(filesystem)?.open(path.os()?)?.into()))
     }
 
-    extern "C" fn downstack_file_destroy(_: Option<Box<OpenFile>>) {}
+    extern "C" fn downstack_file_destroy(file: Option<Box<OpenFile>>) {
+        drop(file);
+    }
 
     unsafe extern "C" fn downstack_filesystem_run(
         filesystem: Option<&Filesystem>,

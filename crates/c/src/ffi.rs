@@ -2,7 +2,10 @@
 
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
-use std::ptr::null_mut;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::{null, null_mut};
+
+use crate::codes::Code;
 
 pub(crate) type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
@@ -27,21 +30,59 @@ impl Text {
 pub(crate) struct Failure<'a>(Option<&'a mut *mut c_char>);
 
 impl Failure<'_> {
-    /// Does `work`, and reports its failure.
+    /// Does `work`, and reports its failure or its panic.
     pub(crate) fn attempt<T>(self, work: impl FnOnce() -> Outcome<T>) -> Option<T> {
         let report = |error: Box<dyn std::error::Error>| {
+            Code::of(&*error).set_last();
             if let Some(place) = self.0 {
                 // SAFETY: only C makes one of these, with that promise.
                 unsafe { libc::free(std::mem::replace(place, give(error.to_string())).cast()) };
             }
         };
-        work().map_err(report).ok()
+        catch(work).inspect(|_| Code::Ok.set_last()).map_err(report).ok()
     }
 
     /// The same, for a call that returns 0 or -1.
     pub(crate) fn status(self, work: impl FnOnce() -> Outcome<()>) -> c_int {
         self.attempt(work).map_or(-1, |()| 0)
     }
+}
+
+/// Does `work`, and turns a panic into an error. One that reached C would abort the application.
+pub(crate) fn catch<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no reason is known");
+        Err(Code::Internal.error(format!("libdownstack failed internally: {text}")))
+    })
+}
+
+/// What an exported function can return.
+pub(crate) trait Returned {
+    /// What it returns after a panic.
+    const FAILED: Self;
+}
+
+macro_rules! returned {
+    ($($type:ty => $failed:expr),*) => {$(
+        impl Returned for $type {
+            const FAILED: Self = $failed;
+        }
+    )*};
+}
+
+returned!(() => (), c_int => -1, u32 => 0, u64 => 0, *mut c_char => null_mut(), *const c_char => null());
+
+impl<T> Returned for Option<Box<T>> {
+    const FAILED: Self = None;
+}
+
+/// Runs the body of an exported function.
+pub(crate) fn guard<T: Returned>(body: impl FnOnce() -> T) -> T {
+    catch(|| Ok(body())).unwrap_or_else(|_| {
+        Code::Internal.set_last();
+        T::FAILED
+    })
 }
 
 pub(crate) fn present<T>(argument: Option<T>) -> Outcome<T> {
@@ -54,6 +95,7 @@ pub(crate) unsafe fn slice<'a, T>(start: *const T, count: usize) -> Outcome<&'a 
     match count {
         0 => Ok(&[]),
         _ if start.is_null() => present(None),
+        _ if count > isize::MAX as usize / size_of::<T>() => Err("a length is too large".into()),
         // SAFETY: the caller's promise.
         _ => Ok(unsafe { std::slice::from_raw_parts(start, count) }),
     }
@@ -80,13 +122,20 @@ pub(crate) fn give_any(bytes: Option<impl AsRef<[u8]>>) -> *mut c_char {
     bytes.map_or(null_mut(), give)
 }
 
-/// Exports functions under their own names.
+/// Exports functions under their own names, each with its body under [`guard`]. An argument named
+/// `_` would be dropped outside that.
 macro_rules! export {
-    ($($function:item)*) => {$(
+    () => {};
+    (unsafe extern "C" fn $($rest:tt)*) => { $crate::ffi::export!(@one [unsafe] $($rest)*); };
+    (extern "C" fn $($rest:tt)*) => { $crate::ffi::export!(@one [] $($rest)*); };
+    (@one [$($unsafe:tt)?] $name:ident $arguments:tt $(-> $type:ty)? $body:block $($rest:tt)*) => {
         // SAFETY: every name starts with `downstack_`, which no other library uses.
         #[unsafe(no_mangle)]
-        $function
-    )*};
+        $($unsafe)? extern "C" fn $name $arguments $(-> $type)? {
+            $crate::ffi::guard(|| $body)
+        }
+        $crate::ffi::export!($($rest)*);
+    };
 }
 
 pub(crate) use export;

@@ -1,11 +1,13 @@
 //! Options, by name.
 
+use std::error::Error;
 use std::ffi::c_int;
 use std::time::Duration;
 
 use downstack_control::{Size, read_secret};
 use downstack_rocksdb::Options;
 
+use crate::codes::Code;
 use crate::ffi::{Failure, Outcome, Text, export, present};
 
 fn set(options: &mut Options, name: &str, value: &Text) -> Outcome<()> {
@@ -37,11 +39,13 @@ fn set(options: &mut Options, name: &str, value: &Text) -> Outcome<()> {
 }
 
 export! {
-    extern "C" fn downstack_options_create() -> Box<Options> {
-        Box::default()
+    extern "C" fn downstack_options_create() -> Option<Box<Options>> {
+        Some(Box::default())
     }
 
-    extern "C" fn downstack_options_destroy(_: Option<Box<Options>>) {}
+    extern "C" fn downstack_options_destroy(options: Option<Box<Options>>) {
+        drop(options);
+    }
 
     extern "C" fn downstack_options_set(
         options: Option<&mut Options>,
@@ -51,7 +55,8 @@ export! {
     ) -> c_int {
         error.status(|| {
             let name = name.str()?;
-            set(present(options)?, name, &value).map_err(|why| format!("{name}: {why}").into())
+            let named = |why: Box<dyn Error>| Code::of(&*why).error(format!("{name}: {why}"));
+            set(present(options)?, name, &value).map_err(named)
         })
     }
 }
