@@ -59,7 +59,7 @@ pub(crate) struct Link {
     out: Vec<u8>,
     /// Commands whose data is at the host, with its length. Only the first has been asked for it.
     fetching: VecDeque<(Request, u32)>,
-    authenticator: Authenticator,
+    pub(crate) authenticator: Authenticator,
 }
 
 impl Link {
