@@ -71,7 +71,10 @@ fn kernel_steps(criterion: &mut Criterion) {
     const WIDTHS: [u32; 2] = [1, 16];
     let count = 2 * WIDTHS.iter().sum::<u32>();
     let program = match LoadedFunction::load(downstack_objects::BTREE, count) {
-        Ok(it) => Program::new(it.program, &it.frames, count).expect("the frames can be mapped"),
+        #[expect(unsafe_code, reason = "the frames are memory that the program writes")]
+        // SAFETY: a shipped function has just been loaded, and nothing else has its descriptors.
+        Ok(it) => unsafe { Program::new(it.program, &it.frames, count, it.written_len_max) }
+            .expect("the frames can be mapped"),
         Err(error) => return eprintln!("the kernel engine is left out: {error}"),
     };
     let mut group = criterion.benchmark_group("step");

@@ -1,5 +1,6 @@
 //! Steps of several chains together, for an engine whose every call costs a system call.
 
+use std::mem::offset_of;
 use std::time::Duration;
 
 use downstack_policy::abi::{BATCH_FRAMES, RawFrame};
@@ -14,18 +15,22 @@ pub trait BatchEngine {
     /// Its frames, 1 to [`BATCH_FRAMES`]. They start as zeros, and are always the same ones.
     fn frames(&mut self) -> &mut [RawFrame];
 
+    /// How far into a frame the function may write, whatever it is given.
+    fn written_len_max(&self) -> u64;
+
     /// Calls the function once on each frame whose bit is set. Says whether that worked.
     fn call(&mut self, mask: u32) -> bool;
 }
 
 /// Runs one step of up to [`Batch::width`] chains: [`Batch::load`] each, [`Batch::run`] once, and
 /// [`Batch::finish`] each.
+///
+/// Nothing watches the function's stores, so all that it could have written is wiped before each step.
 pub struct Batch<E> {
     engine: E,
     lanes: [Lane; BATCH_FRAMES],
     /// The frames that have been loaded and not run.
     loaded: u32,
-    owner: u64,
     decoders: Decoders,
     message: String,
 }
@@ -33,8 +38,6 @@ pub struct Batch<E> {
 #[derive(Clone, Copy, Default)]
 struct Lane {
     step: Step,
-    /// Whose bytes its frame may have.
-    owner: u64,
     /// The lengths of the input and the decoded bytes, which only the sandbox can keep from change.
     lens: (u32, u32),
     fault: Option<Fault>,
@@ -43,8 +46,8 @@ struct Lane {
 impl<E: BatchEngine> Batch<E> {
     /// Over the frames of `engine`.
     pub fn new(engine: E) -> Self {
-        let (lanes, loaded, owner, decoders, message) = Default::default();
-        Self { engine, lanes, loaded, owner, decoders, message }
+        let (lanes, loaded, decoders, message) = Default::default();
+        Self { engine, lanes, loaded, decoders, message }
     }
 
     /// How many chains it takes at a time.
@@ -52,18 +55,16 @@ impl<E: BatchEngine> Batch<E> {
         self.engine.frames().len().min(BATCH_FRAMES)
     }
 
-    /// Says whose steps follow. A frame is wiped whole when it passes to another, since the function
-    /// can write anywhere in it.
-    pub fn set_owner(&mut self, owner: u64) {
-        self.owner = owner;
-    }
-
     /// Puts `chain` in the frame with this index. `fill` is as for [`Chain::step`].
     #[inline]
     pub fn load(&mut self, index: usize, chain: &Chain, fill: impl FnOnce(&[Piece], &mut [u8])) {
+        let written_len = self.engine.written_len_max();
         let (lane, frame) = (&mut self.lanes[index], &mut self.engine.frames()[index]);
-        if std::mem::replace(&mut lane.owner, self.owner) != self.owner {
+        if written_len > RawFrame::WRITABLE_BYTES as u64 {
             frame.zero();
+        } else {
+            let in_scratch = (written_len as usize).saturating_sub(offset_of!(RawFrame, scratch));
+            lane.step.scratch_used = lane.step.scratch_used.max(in_scratch);
         }
         chain.load(&mut lane.step, frame, fill);
         (lane.fault, self.loaded) = (None, self.loaded | 1 << index);

@@ -67,7 +67,7 @@ impl Step {
         decoders: &mut Decoders,
     ) -> Result<bool, Fault> {
         let RawAction { kind, code, argument, span, scratch_len, .. } = frame.action;
-        // Only the sandbox sees a function's stores, so go by the bytes that it speaks of.
+        // Nothing sees a native function's stores, so go by the bytes that it speaks of.
         let named =
             if span.region == region::SCRATCH { span.start.saturating_add(span.len) } else { 0 };
         let named = (named.max(scratch_len) as usize).min(SCRATCH_BYTES);

@@ -22,6 +22,7 @@ pub struct Program {
     program: OwnedFd,
     array: MmapRaw,
     frames: u32,
+    written_len_max: u64,
     /// How many of them have been given out. None is given out twice.
     taken: AtomicU32,
 }
@@ -35,14 +36,23 @@ pub struct Frames {
 }
 
 impl Program {
-    /// From the descriptors of a program and of its array, which has that many frames.
+    /// From the descriptors of a program and of its array, which has that many frames. The program
+    /// writes only the first `written_len_max` bytes of each.
     ///
-    /// The program must touch only the frames that a run names, and nothing else may run it.
-    /// Both hold for one that the agent has loaded for this caller from an operator's object.
-    pub fn new(program: OwnedFd, array: &OwnedFd, frames: u32) -> io::Result<Arc<Self>> {
+    /// # Safety
+    ///
+    /// `array` is an eBPF array, which only this program and the result use. The program touches
+    /// only the frames that a run names, and only the result runs it. All that holds for a function
+    /// that the agent has loaded for this caller from an operator's object.
+    pub unsafe fn new(
+        program: OwnedFd,
+        array: &OwnedFd,
+        frames: u32,
+        written_len_max: u64,
+    ) -> io::Result<Arc<Self>> {
         let array =
             MmapOptions::new().len(frames as usize * size_of::<RawFrame>()).map_raw(array)?;
-        let program = Self { program, array, frames, taken: 0.into() };
+        let program = Self { program, array, frames, written_len_max, taken: 0.into() };
         // A sandbox around this process may forbid the call.
         program.run(0, 0)?;
         Ok(Arc::new(program))
@@ -74,7 +84,8 @@ impl Program {
             context: arguments.as_ptr().expose_provenance() as u64,
             ..TestRun::default()
         };
-        // SAFETY: the kernel reads the context, and writes only within `run` and the named frames.
+        // SAFETY: the kernel reads the context, and writes only within `run` and, by the promise
+        // made to `new`, the named frames. The `Frames` that has those is borrowed exclusively.
         let result = unsafe {
             libc::syscall(libc::SYS_bpf, BPF_PROG_TEST_RUN, &raw mut run, size_of::<TestRun>())
         };
@@ -92,6 +103,11 @@ impl BatchEngine for Frames {
         unsafe {
             std::slice::from_raw_parts_mut(array.add(self.first as usize), self.count as usize)
         }
+    }
+
+    #[inline]
+    fn written_len_max(&self) -> u64 {
+        self.program.written_len_max
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! How the agent gives functions to a target, over a Unix socket of packets.
 //!
 //! The target sends one [`Hello`], which holds no code. For each function that the kernel has
-//! accepted, the agent answers with its SHA-256 and two descriptors. The target uses them for as
+//! accepted, the agent answers with an [`Offer`]. The target uses its descriptors for as
 //! long as the connection lasts.
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -12,11 +12,11 @@ use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 /// The most frames that a target may ask for: 576 MiB for each function.
 pub const FRAMES_MAX: u32 = 1024;
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// What a target says.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -31,8 +31,18 @@ pub struct Hello {
 pub struct Offer {
     /// That of its object.
     pub sha256: [u8; 32],
+    /// How far into a frame it may write.
+    pub written_len_max: u64,
     /// The program, and its array.
     pub descriptors: [OwnedFd; 2],
+}
+
+/// An [`Offer`] without its descriptors.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Packet {
+    sha256: [u8; 32],
+    written_len_max: u64,
 }
 
 /// A socket of the right kind.
@@ -70,9 +80,10 @@ impl Offer {
         let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = SendAncillaryBuffer::new(&mut room);
         control.push(SendAncillaryMessage::ScmRights(&descriptors));
+        let packet = Packet { sha256: self.sha256, written_len_max: self.written_len_max };
         rustix::net::sendmsg(
             socket,
-            &[IoSlice::new(&self.sha256)],
+            &[IoSlice::new(packet.as_bytes())],
             &mut control,
             SendFlags::NOSIGNAL,
         )?;
@@ -81,13 +92,12 @@ impl Offer {
 
     /// The next one. The end of the connection is an error.
     pub fn receive(socket: impl AsFd) -> io::Result<Self> {
-        let (mut sha256, mut room) =
-            ([0; 32], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
+        let mut packet = Packet::new_zeroed();
+        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let (mut control, flags) =
             (RecvAncillaryBuffer::new(&mut room), RecvFlags::CMSG_CLOEXEC | RecvFlags::TRUNC);
-        let len =
-            rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut sha256)], &mut control, flags)?
-                .bytes;
+        let mut parts = [IoSliceMut::new(packet.as_mut_bytes())];
+        let len = rustix::net::recvmsg(socket, &mut parts, &mut control, flags)?.bytes;
         let descriptors = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(descriptors) => {
                 Vec::from_iter(descriptors).try_into().ok()
@@ -96,7 +106,10 @@ impl Offer {
         });
         match (len, descriptors) {
             (0, _) => Err(io::Error::other("it has closed the connection")),
-            (32, Some(descriptors)) => Ok(Self { sha256, descriptors }),
+            (_, Some(descriptors)) if len == size_of::<Packet>() => {
+                let Packet { sha256, written_len_max } = packet;
+                Ok(Self { sha256, written_len_max, descriptors })
+            }
             _ => Err(io::Error::other("it sent something that is not a function")),
         }
     }

@@ -27,6 +27,7 @@
 
 mod check;
 mod error;
+mod footprint;
 mod instruction;
 mod link;
 mod loop_helper;

@@ -23,6 +23,7 @@ pub(crate) const STACK_START: u64 = 2 << REGION_BITS;
 pub(crate) const CONTEXT_START: u64 = 3 << REGION_BITS;
 pub(crate) const STACK_FRAME_BYTES: u64 = 512;
 pub(crate) const STACK_BYTES: u64 = STACK_FRAME_BYTES * CALL_DEPTH_MAX as u64;
+pub(crate) const STACK_END: u64 = STACK_START + STACK_BYTES;
 /// From the start of the mapping, where [`Control`] is, to the window.
 pub(crate) const WINDOW_OFFSET: usize = 4096;
 /// For an access that starts on the window's last byte.
@@ -41,6 +42,8 @@ pub(crate) struct Control {
     pub(crate) frame_pointer: u64,
     /// The end of the highest store.
     pub(crate) written_end: u64,
+    /// No store since the stack was last wiped has begun below this.
+    pub(crate) written_start: u64,
     /// Zero, or a `TrapKind` in the low byte and the instruction above it.
     pub(crate) trap: u64,
     pub(crate) trap_address: u64,
@@ -72,6 +75,7 @@ impl Memory {
         let mut memory = Self { map, context_len: len, constants: (0, 0) };
         memory.allow(STACK_START, STACK_BYTES as usize, STACK_BYTES as usize);
         memory.allow(CONTEXT_START, len, writable_len);
+        memory.control().written_start = STACK_END;
         Ok(memory)
     }
 
@@ -88,9 +92,11 @@ impl Memory {
         std::mem::take(&mut self.control().written_end).saturating_sub(CONTEXT_START) as usize
     }
 
-    /// Erases what programs left on the stack.
+    /// Erases what programs left on the stack. Each run begins with this.
+    #[inline]
     pub fn wipe_stack(&mut self) {
-        self.region(STACK_START, STACK_BYTES as usize).fill(0);
+        let start = std::mem::replace(&mut self.control().written_start, STACK_END);
+        self.region(start, (STACK_END - start) as usize).fill(0);
     }
 
     /// Puts a program's constants in place of the last program's.

@@ -12,7 +12,7 @@ use cranelift_codegen::settings::{self, Configurable};
 use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::{Module, default_libcall_names};
 
-use crate::memory::{CONTEXT_START, STACK_BYTES, STACK_START};
+use crate::memory::{CONTEXT_START, STACK_END};
 use crate::translate::{self, TrapKind};
 use crate::{Code, LoadError, Memory, Trap};
 
@@ -100,14 +100,16 @@ fn compiler(error: impl fmt::Display) -> LoadError {
 }
 
 impl Program {
-    /// Runs the program and returns r0. Each instruction takes one unit from `fuel`.
+    /// Runs the program and returns r0. Each instruction takes one unit from `fuel`, and the stack
+    /// starts as zeros.
     #[inline]
     pub fn run(&self, memory: &mut Memory, fuel: &mut u32) -> Result<u64, Trap> {
         memory.use_constants(self.id, &self.constants);
+        memory.wipe_stack();
         let context_len = memory.context().len() as u64;
         let control = memory.control();
         (control.fuel, control.trap) = ((*fuel).into(), 0);
-        control.frame_pointer = STACK_START + STACK_BYTES;
+        control.frame_pointer = STACK_END;
 
         // SAFETY: the code lives as long as `self`. It touches only the mapping, which is borrowed
         // exclusively and is valid with any bytes in it; it cannot divide by zero or unwind; and

@@ -4,7 +4,8 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use aya::maps::Map;
 use aya::programs::RawTracePoint;
-use downstack_policy::abi::{BATCH_PROGRAM, FRAMES_MAP, RawFrame};
+use downstack_policy::abi::{BATCH_PROGRAM, ENTRY_SYMBOL, FRAMES_MAP, RawFrame};
+use downstack_sandbox::{Code, SourceLine};
 
 use crate::LoadError;
 use crate::loaded::loader;
@@ -17,6 +18,8 @@ pub struct LoadedFunction {
     pub program: OwnedFd,
     /// Its array of frames.
     pub frames: OwnedFd,
+    /// How far into a frame it may write, and so how much must be wiped between two steps.
+    pub written_len_max: u64,
     /// How many instructions the verifier followed, of the million that it allows.
     pub verified_instructions: Option<u32>,
 }
@@ -39,6 +42,7 @@ impl LoadedFunction {
         let program: &mut RawTracePoint = program.ok_or(LoadError::NotAFunction)?;
         program.load()?;
         Ok(Self {
+            written_len_max: written_len_max(object)?,
             verified_instructions: program
                 .info()
                 .ok()
@@ -47,4 +51,13 @@ impl LoadedFunction {
             frames,
         })
     }
+}
+
+/// The verifier lets root's programs read stack that they have not written, so that is checked here.
+fn written_len_max(object: &[u8]) -> Result<u64, LoadError> {
+    Code::link(object, ENTRY_SYMBOL).and_then(|code| code.written_len_max()).map_err(|error| {
+        let line = SourceLine::of_refusal(object, ENTRY_SYMBOL, &error);
+        let place = line.map(|it| format!(" (at {}:{})", it.file, it.line)).unwrap_or_default();
+        LoadError::Unconfined(format!("{error}{place}"))
+    })
 }

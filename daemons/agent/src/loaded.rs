@@ -39,6 +39,9 @@ pub enum LoadError {
     /// The verifier's reason.
     #[error("the kernel's verifier refused it: {0}")]
     Refused(String),
+    /// Why a function cannot be kept from seeing what earlier requests left in the kernel.
+    #[error("{0}")]
+    Unconfined(String),
     /// Any other failure of a system call.
     #[error("{0}")]
     Kernel(String),

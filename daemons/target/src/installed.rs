@@ -110,10 +110,14 @@ impl Lent<'_> {
         let socket = UnixStream::from_std(socket.into())?;
         loop {
             let offer = socket.async_io(Interest::READABLE, || Offer::receive(&socket)).await?;
-            let Offer { sha256, descriptors: [program, array] } = offer;
+            let Offer { sha256, written_len_max, descriptors: [program, array] } = offer;
             let mut waiting = self.0.iter().filter(|it| !it.is_in_kernel());
             if let Some(function) = waiting.find(|it| it.sha256 == sha256) {
-                let program = Program::new(program, &array, width * workers)?;
+                #[expect(unsafe_code, reason = "the frames are memory that the program writes")]
+                // SAFETY: what listens is root's, and so is taken to be the agent. That loads a new
+                // program and array for each offer, and closes its own descriptors of them.
+                let program =
+                    unsafe { Program::new(program, &array, width * workers, written_len_max) }?;
                 function.set_frames(|| program.take(width));
                 tracing::info!(name = function.name, "the function runs in the kernel");
             }

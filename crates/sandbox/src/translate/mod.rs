@@ -93,7 +93,13 @@ pub(crate) fn function(
 
     let mut context = FunctionBuilderContext::new();
     let mut translator = Translator::new(FunctionBuilder::new(out, &mut context), &starts, callees);
-    translator.enter(range.start);
+    let offsets = code.instructions[range.clone()].iter().filter_map(|&it| match it {
+        Instruction::Store { to: place, .. }
+        | Instruction::Atomic { place, .. }
+        | Instruction::CompareExchange { place, .. } => is_in_frame(place).then_some(place.offset),
+        _ => None,
+    });
+    translator.enter(range.start, offsets.min());
     for (&start, &end) in starts.iter().zip(&starts[1..]) {
         translator.builder.switch_to_block(translator.blocks[&start]);
         translator.meter(start, end - start, loop_heads.contains(&start));
@@ -103,6 +109,12 @@ pub(crate) fn function(
         }
     }
     translator.finish().finalize(module.target_config());
+}
+
+/// Whether it is a constant offset within the function's own stack frame.
+fn is_in_frame(place: Place) -> bool {
+    let offsets = -(STACK_FRAME_BYTES as i64)..=-(1 << place.width.0);
+    place.base == FRAME_POINTER && offsets.contains(&place.offset.into())
 }
 
 fn ends_block(instruction: Instruction) -> bool {
@@ -136,7 +148,8 @@ impl<'a> Translator<'a> {
     }
 
     /// Takes the fuel and a stack frame from the caller, and traps if the frame is off the stack.
-    fn enter(&mut self, at: usize) {
+    /// `lowest_store` is the offset of the lowest store that goes unchecked.
+    fn enter(&mut self, at: usize, lowest_store: Option<i16>) {
         for _ in 0..2 {
             self.builder.append_block_param(self.trap, I64);
         }
@@ -147,7 +160,18 @@ impl<'a> Translator<'a> {
         let fits =
             self.builder.ins().icmp_imm_u(IntCC::UnsignedGreaterThan, top, STACK_START as i64);
         self.trap_unless(fits, TrapKind::TooDeep, at, top);
+        if let Some(offset) = lowest_store {
+            let address = self.builder.ins().iadd_imm_s(top, i64::from(offset));
+            self.note_store_start(address);
+        }
         self.builder.ins().jump(self.blocks[&at], &[]);
+    }
+
+    /// Lets the next run wipe only as much of the stack as has been written.
+    fn note_store_start(&mut self, address: Value) {
+        let lowest = self.load_control(offset_of!(Control, written_start));
+        let lowest = self.builder.ins().umin(lowest, address);
+        self.store_control(offset_of!(Control, written_start), lowest);
     }
 
     /// Charges for a block. Between two tests lies no more than one pass through a function.
@@ -165,7 +189,7 @@ impl<'a> Translator<'a> {
     fn address(&mut self, at: usize, place: Place, access: TrapKind) -> (Value, i32) {
         let (pointer, offset, bytes) =
             (self.get(place.base), i64::from(place.offset), 1 << place.width.0);
-        if place.base == FRAME_POINTER && (-(STACK_FRAME_BYTES as i64)..=-bytes).contains(&offset) {
+        if is_in_frame(place) {
             // `enter` showed that this frame is on the stack, and nothing writes its pointer.
             return (
                 self.builder.ins().iadd(self.base, pointer),
@@ -193,6 +217,7 @@ impl<'a> Translator<'a> {
             let highest = self.load_control(offset_of!(Control, written_end));
             let highest = self.builder.ins().umax(highest, end);
             self.store_control(offset_of!(Control, written_end), highest);
+            self.note_store_start(address);
         }
         // This changes no address that passed. It is for a processor that guesses that it did.
         let masked = self.builder.ins().band_imm_u(address, WINDOW_BYTES as i64 - 1);

@@ -81,6 +81,27 @@ fn constants_are_read_only_and_leave_with_their_program() {
     assert!(matches!(run(&with(store(1, 0, 0), &[1; 8])), Err(Trap::Store { .. })));
 }
 
+#[test]
+fn a_run_finds_nothing_that_an_earlier_one_left_on_the_stack() {
+    let bottom = -512 * CALL_DEPTH_MAX as i16;
+    let litters: [(&[Slot], i16); 5] = [
+        (&[store(10, -8, 1), EXIT], -8),
+        (&[store(10, bottom, 1), EXIT], bottom),
+        (&[copy(2, 10), store(2, -300, 1), EXIT], -300),
+        (&[call(1), EXIT, slot(0xdb, 10, 1, -24, 0), EXIT], -512 - 24),
+        (&[store(10, -512, 1), load(0, 0, 0), EXIT], -512),
+    ];
+    let mut memory = Memory::new(0, 0).unwrap();
+    for (litter, at) in litters {
+        let _ = compile(litter).run(&mut memory, &mut { FUEL });
+        assert_eq!(
+            compile(&[load(0, 10, at), EXIT]).run(&mut memory, &mut { FUEL }),
+            Ok(0),
+            "{at}"
+        );
+    }
+}
+
 /// Mostly valid instructions, with pointers that are often close to a region's edge.
 fn wild_slot() -> impl Strategy<Value = Slot> {
     let opcodes = (0..=255).filter(|&opcode| {

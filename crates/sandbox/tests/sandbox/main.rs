@@ -1,6 +1,7 @@
 //! The sandbox against the ISA's test vectors, the kernel, clang and hostile programs.
 
 mod confinement;
+mod footprint;
 mod linking;
 mod needs_clang;
 mod needs_corpus;

@@ -172,9 +172,9 @@ fn lend(target: &OwnedFd, terms: &Terms) -> Result<()> {
     let frames = Hello::receive(target)?;
     for (name, object) in &terms.functions {
         match LoadedFunction::load(object, frames) {
-            Ok(LoadedFunction { program, frames, .. }) => {
-                Offer { sha256: Sha256::digest(object).into(), descriptors: [program, frames] }
-                    .send(target)?;
+            Ok(LoadedFunction { program, frames, written_len_max, .. }) => {
+                let sha256 = Sha256::digest(object).into();
+                Offer { sha256, written_len_max, descriptors: [program, frames] }.send(target)?;
                 tracing::info!(name, "handed a function to a target");
             }
             Err(error) => tracing::error!(name, "the function stays in the sandbox: {error}"),

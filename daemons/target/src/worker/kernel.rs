@@ -32,7 +32,6 @@ impl Connection {
         let mut engine = function.share(cx.index).kernel.lock();
         // The agent may just have gone.
         let Some(batch) = engine.as_mut() else { return self.run_chain(first, cx) };
-        batch.set_owner(self.membership.controller.serial);
         let mut next = Some(first);
         while next.is_some() {
             let mut tasks = [const { None }; BATCH_FRAMES];

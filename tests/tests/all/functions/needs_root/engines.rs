@@ -1,5 +1,6 @@
 //! Every shipped function natively, in the sandbox and in the kernel, on whole and damaged data.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use downstack_agent::LoadedFunction;
@@ -104,11 +105,16 @@ fn together(batch: &mut Batch<Frames>, image: &[u8], runs: &mut [Run]) {
     }
 }
 
+#[expect(unsafe_code, reason = "the frames are memory that the program writes")]
+fn in_kernel(object: &[u8], count: u32) -> Arc<Program> {
+    let it = LoadedFunction::load(object, count).unwrap();
+    // SAFETY: the tests' own function has just been loaded, and nothing else has its descriptors.
+    unsafe { Program::new(it.program, &it.frames, count, it.written_len_max) }.unwrap()
+}
+
 /// Returns how the requests on whole data ended.
 fn agree<F: Function>(object: &[u8], cases: impl Strategy<Value = Case>) -> Vec<String> {
-    let LoadedFunction { program, frames, .. } =
-        LoadedFunction::load(object, 2 * WIDTH as u32).unwrap();
-    let program = Program::new(program, &frames, 2 * WIDTH as u32).unwrap();
+    let program = in_kernel(object, 2 * WIDTH as u32);
     let [_, frames] = [(); 2].map(|()| program.take(WIDTH as u32).unwrap());
     assert!(program.take(1).is_none());
     let sandbox = downstack_testkit::compile(object);
@@ -258,20 +264,25 @@ fn a_scan_whose_rows_would_overwrite_its_state_fails() {
 
 #[test]
 #[ignore = "needs root and clang: cargo xtask test"]
-fn nothing_in_a_frame_passes_from_one_host_to_another() {
+fn nothing_in_a_frame_passes_from_one_request_to_another() {
     let folder = tempfile::tempdir().unwrap();
-    let body = "ds_u8 *far[] = {&frame->scratch[4096], (ds_u8 *)&frame->input[4096], (ds_u8 *)&frame->decoded[4096]};
-        ds_fail(frame, (*far[0])++ + (*far[1])++ + (*far[2])++);";
-    let object = std::fs::read(object_of(folder.path(), "", body)).unwrap();
-    let LoadedFunction { program, frames, .. } = LoadedFunction::load(&object, 1).unwrap();
-    let mut batch = Batch::new(Program::new(program, &frames, 1).unwrap().take(1).unwrap());
-    let found = [1, 1, 2].map(|owner| {
-        let mut runs = [Run::start(&(vec![], vec![]), 1)];
-        batch.set_owner(owner);
-        together(&mut batch, &[], &mut runs);
-        runs[0].end.take().unwrap()
-    });
-    assert!(found[0] == found[2] && found[0] != found[1], "{found:?}");
+    let places = [
+        "scratch[8]",
+        "scratch[DS_SCRATCH_BYTES + 7]",
+        "scratch[(frame->scratch[0] + 1) * 200]",
+        "input[4096]",
+        "decoded[DS_DECODED_BYTES]",
+    ];
+    for place in places {
+        let body = format!("ds_fail(frame, (*(ds_u8 *)&frame->{place})++);");
+        let object = std::fs::read(object_of(folder.path(), "", &body)).unwrap();
+        let mut batch = Batch::new(in_kernel(&object, 1).take(1).unwrap());
+        for _ in 0..2 {
+            let mut runs = [Run::start(&(vec![], vec![]), 1)];
+            together(&mut batch, &[], &mut runs);
+            assert_eq!(runs[0].end.as_deref(), Some("Failed { code: 0 }"), "{place}");
+        }
+    }
 }
 
 /// Words that are all small offsets, so that there are cycles, and keys that match.
