@@ -44,6 +44,7 @@ statuses! {
     TRANSIENT_TRANSPORT_ERROR = 0x022, RETRY, "Transient Transport Error";
     LBA_OUT_OF_RANGE = 0x080, FINAL, "LBA Out of Range";
     CAPACITY_EXCEEDED = 0x081, FINAL, "Capacity Exceeded";
+    NAMESPACE_NOT_READY = 0x082, RETRY, "Namespace Not Ready";
     EVENT_LIMIT_EXCEEDED = 0x105, FINAL, "Asynchronous Event Request Limit Exceeded";
     INVALID_LOG_PAGE = 0x109, FINAL, "Invalid Log Page";
     FEATURE_NOT_SAVEABLE = 0x10d, FINAL, "Feature Identifier Not Saveable";
@@ -55,6 +56,7 @@ statuses! {
     AUTHENTICATION_REQUIRED = 0x191, FINAL, "Authentication Required";
     WRITE_FAULT = 0x280, RETRY, "Write Fault";
     UNRECOVERED_READ_ERROR = 0x281, RETRY, "Unrecovered Read Error";
+    INTERNAL_PATH_ERROR = 0x300, RETRY, "Internal Path Error";
 }
 
 impl Status {
