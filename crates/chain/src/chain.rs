@@ -155,6 +155,12 @@ impl Chain {
         self.keep(scratch)
     }
 
+    /// The memory that it holds outside itself, and keeps when it is started again.
+    #[inline]
+    pub fn heap_bytes(&self) -> usize {
+        self.scratch.capacity() + self.pieces.capacity() * size_of::<Piece>()
+    }
+
     /// The reads that the next step needs.
     pub fn reads(&self) -> &Reads {
         &self.reads
