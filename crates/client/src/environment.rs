@@ -8,8 +8,9 @@ pub fn variable(name: &str) -> Option<OsString> {
     if is_secure_execution() { None } else { std::env::var_os(name) }
 }
 
+/// Whether this program has more privilege than whoever started it.
 #[expect(unsafe_code, reason = "rustix leaves AT_SECURE to libc")]
-fn is_secure_execution() -> bool {
+pub fn is_secure_execution() -> bool {
     // SAFETY: getauxval takes any number, and only reads what the kernel gave the process.
     unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
