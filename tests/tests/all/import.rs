@@ -1,13 +1,52 @@
 //! `--import-nvmet` on nvmetcli's JSON. The guest tests import a live configfs.
 
 use downstack_target::Config;
-use downstack_tests::{Daemon, Ran, SECRETS, scratch_dir};
-use serde_json::json;
+use downstack_tests::{Daemon, NQN, Ran, SECRETS, scratch_dir};
+use serde_json::{Value, json};
 
-fn import(text: &str) -> Ran {
+pub(crate) fn import(text: &str) -> Ran {
     let folder = scratch_dir();
     std::fs::write(folder.path().join("config.json"), text).unwrap();
     Ran::of(&mut Daemon::command(&folder, "--import-nvmet config.json"), b"")
+}
+
+/// A saved file with one subsystem, on a port of loopback.
+pub(crate) fn saved(hosts: Value, allowed_hosts: &[&str], allow_any_host: &str) -> String {
+    let addr = json!({ "traddr": "127.0.0.1", "trsvcid": "0", "trtype": "tcp" });
+    let attr = json!({ "allow_any_host": allow_any_host, "serial": "1" });
+    let saved = json!({
+        "hosts": hosts,
+        "ports": [{ "portid": 1, "addr": addr, "subsystems": [NQN] }],
+        "subsystems": [{ "nqn": NQN, "allowed_hosts": allowed_hosts, "attr": attr }],
+    });
+    saved.to_string()
+}
+
+#[test]
+fn a_host_whose_key_was_not_saved_is_not_admitted_by_its_name() {
+    for hosts in [
+        json!([{ "nqn": "db" }]),
+        json!([{ "nqn": "db", "dhchap": { "hash": "hmac(sha256)" } }]),
+        json!([{ "nqn": "db", "dhchap": { "key": null } }]),
+        json!([]),
+    ] {
+        let ran = import(&saved(hosts, &["db"], "0"));
+        let (folder, notes) = (scratch_dir(), ran.err.clone());
+        let (path, text) = (folder.path().join("target.toml"), ran.success());
+        let error = Config::parse(&path, &text).unwrap_err().to_string();
+        assert!(error.contains("unsaved-key-1: No such file"), "{error}");
+        assert!(notes.contains("the key of host db") && notes.contains("unsaved-key-1"), "{notes}");
+
+        std::fs::write(folder.path().join("unsaved-key-1"), SECRETS[0]).unwrap();
+        let config = Config::parse(&path, &text).unwrap();
+        assert_eq!(config.subsystems[0].hosts[0].secret, SECRETS[0].parse().ok());
+    }
+}
+
+#[test]
+fn a_file_that_both_lists_hosts_and_allows_any_is_refused() {
+    let hosts = json!([{ "nqn": "db", "dhchap": { "key": SECRETS[0] } }]);
+    import(&saved(hosts, &["db"], "1")).fails_with("both allow_any_host and allowed_hosts");
 }
 
 #[test]
@@ -19,7 +58,7 @@ fn what_hosts_see_is_kept_and_the_rest_is_named() {
         json!({ "portid": id, "addr": addr, "param": { "inline_data_size": "32768" }, "referrals": [], "subsystems": ["testnqn"] })
     };
     let saved = json!({
-        "hosts": [{ "nqn": "plain" }, { "nqn": "keyed", "dhchap": { "key": SECRETS[0], "hash": "hmac(sha384)", "dhgroup": "ffdhe2048" } }],
+        "hosts": [{ "nqn": "plain", "dhchap": { "key": "" } }, { "nqn": "keyed", "dhchap": { "key": SECRETS[0], "hash": "hmac(sha384)", "dhgroup": "ffdhe2048" } }],
         "ports": [port(1, "tcp"), port(2, "rdma")],
         "subsystems": [{
             "nqn": "testnqn",
@@ -35,7 +74,6 @@ fn what_hosts_see_is_kept_and_the_rest_is_named() {
     for lost in [
         "port 2: its transport is \"rdma\"",
         "protection information",
-        "any key of host plain",
         "namespace 4: it is not enabled",
         "its block size",
     ] {
@@ -46,9 +84,10 @@ fn what_hosts_see_is_kept_and_the_rest_is_named() {
     let ([listener], [subsystem]) = (&config.listeners[..], &config.subsystems[..]) else {
         panic!("{config:?}")
     };
-    let ([namespace], [_, keyed]) = (&subsystem.namespaces[..], &subsystem.hosts[..]) else {
+    let ([namespace], [plain, keyed]) = (&subsystem.namespaces[..], &subsystem.hosts[..]) else {
         panic!("{config:?}")
     };
+    assert!(plain.secret.is_none());
     assert_eq!((listener.address.port(), config.in_capsule_size.unwrap().0), (4421, 32_768));
     assert_eq!(
         (subsystem.serial.as_deref(), subsystem.model.as_deref()),

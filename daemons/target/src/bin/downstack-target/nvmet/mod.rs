@@ -15,6 +15,7 @@ use downstack_control::Size;
 use downstack_control::target::{
     Config, Host, IN_CAPSULE_BYTES_MAX, Listener, Namespace, Subsystem,
 };
+use downstack_nvme::Nqn;
 
 use self::saved::{Group, Saved};
 
@@ -24,7 +25,7 @@ const NVMET_BLOCK_BYTES_MAX: u64 = 4096;
 
 /// Prints the configuration. What it cannot carry over goes to standard error, and into a comment.
 pub(crate) fn print(source: &Path) -> Result<()> {
-    let mut import = Import { live: source.is_dir(), notes: Vec::new() };
+    let mut import = Import { live: source.is_dir(), notes: Vec::new(), unsaved_keys: Vec::new() };
     let config = saved::read(source)
         .and_then(|saved| import.config(&saved))
         .with_context(|| source.display().to_string())?;
@@ -41,6 +42,8 @@ struct Import {
     /// Whether it comes from configfs, where a key that is missing really is.
     live: bool,
     notes: Vec<String>,
+    /// The hosts of which it is not known whether nvmet wanted a key.
+    unsaved_keys: Vec<Nqn>,
 }
 
 fn parsed<T: FromStr<Err: Display>>(group: &Group, name: &str) -> Result<Option<T>> {
@@ -79,7 +82,25 @@ impl Import {
         }
         // From text, so that an error names its key.
         Config::parse("the imported configuration".as_ref(), &toml::to_string(&config)?)?;
+        self.ask_for_unsaved_keys(&mut config);
         Ok(config)
+    }
+
+    /// Gives each such host a `secret_file` that is not there, so that the target does not start
+    /// until someone has said how the host is admitted.
+    fn ask_for_unsaved_keys(&mut self, config: &mut Config) {
+        for (number, nqn) in (1..).zip(&self.unsaved_keys) {
+            let file = format!("unsaved-key-{number}");
+            let hosts = config.subsystems.iter_mut().flat_map(|it| &mut it.hosts);
+            for host in hosts.filter(|host| host.nqn == *nqn) {
+                host.secret_file = Some(file.clone().into());
+            }
+            self.notes.push(format!(
+                "the key of host {nqn}, which was not saved. Import from configfs, or put the key \
+                 in {file} beside the configuration, or, if the host has none, delete its \
+                 secret_file line"
+            ));
+        }
     }
 
     fn port(&mut self, port: &saved::Port) -> Result<Option<SocketAddr>> {
@@ -154,23 +175,15 @@ impl Import {
         new.model = old.attr.get("model").or(Some(NVMET_MODEL.into()));
         new.controller_ids =
             parsed(&old.attr, "cntlid_min")?.zip(parsed(&old.attr, "cntlid_max")?).map(Into::into);
+        // Always set, since left out it would admit only root and the target's user.
         new.allow_any_host = Some(old.attr.is_on("allow_any_host"));
+        ensure!(
+            new.allow_any_host == Some(false) || old.allowed_hosts.is_empty(),
+            "it has both allow_any_host and allowed_hosts, and nvmet takes only one of them"
+        );
         new.listeners = Some(listeners);
-        for nqn in old.allowed_hosts.iter().filter(|_| !old.attr.is_on("allow_any_host")) {
-            let keys = saved
-                .hosts
-                .iter()
-                .find(|host| host.nqn == *nqn)
-                .and_then(|host| host.dhchap.as_ref());
-            if !self.live && keys.is_none_or(|keys| keys.get("key").is_none()) {
-                note(&format!(
-                    "any key of host {nqn}, since none was saved; if it has one, import from configfs"
-                ));
-            }
-            new.hosts.push(
-                host(nqn, keys.unwrap_or(&Group::default()))
-                    .with_context(|| format!("host {nqn:?}"))?,
-            );
+        for nqn in &old.allowed_hosts {
+            new.hosts.push(self.host(nqn, saved).with_context(|| format!("host {nqn:?}"))?);
         }
         for namespace in &old.namespaces {
             let nsid = parsed(&namespace.rest, "nsid")?.context("a namespace has no nsid")?;
@@ -178,6 +191,17 @@ impl Import {
             new.namespaces.extend(imported.with_context(|| format!("namespace {nsid}"))?);
         }
         Ok(new)
+    }
+
+    fn host(&mut self, nqn: &str, saved: &Saved) -> Result<Host> {
+        let entry = saved.hosts.iter().find(|host| host.nqn == nqn);
+        let keys = entry.and_then(|host| host.dhchap.as_ref());
+        let host = host(nqn, keys.unwrap_or(&Group::default()))?;
+        let is_known = keys.is_some_and(|keys| self.live || keys.has("key"));
+        if !is_known && !self.unsaved_keys.contains(&host.nqn) {
+            self.unsaved_keys.push(host.nqn.clone());
+        }
+        Ok(host)
     }
 
     fn namespace(

@@ -83,6 +83,11 @@ impl Group {
         Some(text).filter(|text| !text.is_empty() && text != "(null)")
     }
 
+    /// Whether the value was saved, even as an empty one.
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|value| !value.is_null())
+    }
+
     pub(super) fn is_on(&self, name: &str) -> bool {
         self.get(name).is_some_and(|value| value == "1")
     }
