@@ -33,6 +33,11 @@ impl Nqn {
         Self(DISCOVERY.into())
     }
 
+    /// Stands for a host that has sent an empty name. No text parses to it, so no list has it.
+    pub fn unnamed() -> Self {
+        Self("".into())
+    }
+
     /// Whether this is [`Nqn::discovery`].
     pub fn is_discovery(&self) -> bool {
         self.as_str() == DISCOVERY
@@ -70,7 +75,7 @@ impl FromStr for Nqn {
 
 impl fmt::Display for Nqn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(if self.0.is_empty() { "(unnamed)" } else { &self.0 })
     }
 }
 

@@ -5,8 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use downstack_nvme::auth::Secret;
 use downstack_nvme::fabrics::{
-    ANY_CONTROLLER, AUTHENTICATE, Connect, ConnectData, ConnectField, Fabrics,
+    ANY_CONTROLLER, AUTHENTICATE, Connect, ConnectData, ConnectField, Fabrics, OTHER_USER,
 };
 use downstack_nvme::{Nqn, Status};
 use rustix::net::sockopt;
@@ -17,10 +18,12 @@ use crate::admin::Association;
 use crate::answer::Answer;
 use crate::controller::{Controller, JoinError, Membership, Peer};
 use crate::limits::{HANDSHAKE_TIME_MAX, HOST_CONNECTIONS_MAX, QUEUE_ENTRIES_MAX, STALL_TIME_MAX};
-use crate::link::{End, Link};
+use crate::link::{End, Link, Request};
 use crate::quota::Share;
 use crate::server::Shared;
 use crate::subsystem::Subsystem;
+use crate::timer::in_time;
+use crate::user::User;
 use crate::worker::Handover;
 
 /// How long to stop accepting when the process is out of descriptors or memory.
@@ -60,6 +63,14 @@ enum Role {
     Io(Membership),
 }
 
+/// Where a connection comes from.
+struct Origin {
+    /// The configured address of the listener that it came through.
+    listener: SocketAddr,
+    address: IpAddr,
+    user: User,
+}
+
 async fn serve(
     shared: Arc<Shared>,
     stream: TcpStream,
@@ -71,16 +82,18 @@ async fn serve(
     else {
         return;
     };
+    shared.progress.note_step(from.ip());
+    let origin = Origin { listener, address: from.ip(), user: User::of(&stream).await };
     let mut link = Link::new(stream, shared.in_capsule_bytes);
-    let late = || End::Refused(format!("it did not connect within {HANDSHAKE_TIME_MAX:?}"));
-    let connected =
-        tokio::time::timeout(HANDSHAKE_TIME_MAX, connect(&shared, &mut link, listener, from.ip()))
-            .await;
+    let connected = connect(&shared, &mut link, &origin).await;
     drop(handshake);
-    let end = match connected.unwrap_or_else(|_| Err(late())) {
+    let end = match connected {
         Err(end) => end,
-        Ok((Role::Admin(association), _share)) => association.serve(&mut link, local).await,
+        Ok((Role::Admin(association), _share)) => {
+            association.serve(&mut link, local, from.ip()).await
+        }
         Ok((Role::Io(membership), share)) => {
+            shared.progress.note_step(from.ip());
             if let Ok((socket, queue, unread)) = link.into_parts() {
                 let barrier = shared.workers.barrier();
                 let tenancy = Box::new((place, share));
@@ -125,22 +138,56 @@ impl Refusal {
     fn busy(why: String) -> Self {
         Self(Answer::Error(Status::CONNECT_CONTROLLER_BUSY), why)
     }
+
+    fn other_user(user: &User, subsystem: &Nqn) -> Self {
+        let mut status = Status::CONNECT_INVALID_HOST;
+        let who = match user {
+            User::Other(uid) => format!("it comes from user {uid}"),
+            User::Unknown(why) => {
+                // The next attempt may find out.
+                status = status.retryable();
+                format!("its user is not known ({why})")
+            }
+            User::Trusted | User::Remote => "it does not come through loopback".into(),
+        };
+        let why = format!(
+            "{who}, and {subsystem} admits only root and the target's user: list its hosts, or \
+             let every user in with allow_any_host = true (--allow-any-host)"
+        );
+        Self(Answer::Detailed(status, OTHER_USER), why)
+    }
 }
 
 async fn connect(
     shared: &Arc<Shared>,
     link: &mut Link,
-    listener: SocketAddr,
-    from: IpAddr,
+    origin: &Origin,
 ) -> Result<(Role, Tenancy), End> {
-    let (request, connect) = loop {
+    let late = |what| End::Refused(format!("it did not {what} within {HANDSHAKE_TIME_MAX:?}"));
+    let arrived = in_time(next_connect(link), || shared.progress.last_step(origin.address)).await;
+    let (request, connect) = arrived.ok_or_else(|| late("connect"))??;
+    let admitted = in_time(answer_connect(shared, link, origin, request, connect), || None).await;
+    admitted.ok_or_else(|| late("authenticate"))?
+}
+
+async fn next_connect(link: &mut Link) -> Result<(Request, Connect), End> {
+    loop {
         let request = link.next_request().await?;
         match Fabrics::parse(&request.command) {
-            Some(Fabrics::Connect(connect)) => break (request, connect),
+            Some(Fabrics::Connect(connect)) => return Ok((request, connect)),
             _ => link.answer(request.pending, Answer::Error(Status::COMMAND_SEQUENCE_ERROR)),
         }
-    };
-    let (role, share) = match admit(shared, connect, &request.data, listener, from) {
+    }
+}
+
+async fn answer_connect(
+    shared: &Arc<Shared>,
+    link: &mut Link,
+    origin: &Origin,
+    request: Request,
+    connect: Connect,
+) -> Result<(Role, Tenancy), End> {
+    let (role, share) = match admit(shared, connect, &request.data, origin) {
         Ok(admitted) => admitted,
         Err(Refusal(answer, why)) => {
             link.answer(request.pending, answer);
@@ -153,8 +200,8 @@ async fn connect(
     });
     let Controller { id, peer, subsystem, .. } = &*controller;
     link.queue.connected(&connect);
-    let admitted = if subsystem.settings().host(&peer.host).is_none_or(|host| host.secret.is_none())
-    {
+    let mut proved = None;
+    let admitted = if subsystem.settings().accepts(&peer.host, None) {
         link.answer(request.pending, Answer::Value((*id).into()));
         (role, share)
     } else {
@@ -162,7 +209,7 @@ async fn connect(
         // Until it has proved who it is, it holds none of that host's queue IDs or connections.
         let association = Some(role).filter(|role| matches!(role, Role::Admin(_)));
         drop(share);
-        authenticate(link, peer, subsystem).await?;
+        proved = authenticate(link, peer, subsystem).await?;
         let role = association.map_or_else(|| join(&controller, connect.queue_id), Ok);
         role.and_then(|role| Ok((role, host_share(shared, &peer.host)?)))
             .map_err(|Refusal(_, why)| End::Refused(why))?
@@ -171,17 +218,31 @@ async fn connect(
     if link.queue.pending() > 0 {
         return Err(End::Refused("it had other commands pending when it authenticated".into()));
     }
+    // The configuration may have changed while we waited for the host.
+    let settings = subsystem.settings();
+    if !settings.admits(&origin.user) || !settings.accepts(&peer.host, proved.as_ref()) {
+        return Err(End::Refused(format!("{} lost its access while it connected", peer.host)));
+    }
+    match admitted.0 {
+        Role::Admin(_) => controller.admit_admin_queue(proved),
+        Role::Io(_) => controller.admit_io_queue(&origin.user, proved),
+    }
     link.trust();
     Ok(admitted)
 }
 
-async fn authenticate(link: &mut Link, peer: &Peer, subsystem: &Arc<Subsystem>) -> Result<(), End> {
+/// Returns the secret that the host has proved.
+async fn authenticate(
+    link: &mut Link,
+    peer: &Peer,
+    subsystem: &Arc<Subsystem>,
+) -> Result<Option<Secret>, End> {
     loop {
         let request = link.next_request().await?;
         match Fabrics::parse(&request.command) {
             Some(Fabrics::AuthSend(_) | Fabrics::AuthReceive(_)) => {
                 if link.authenticate(request, peer, subsystem).await? {
-                    return Ok(());
+                    return Ok(link.authenticator.proved());
                 }
             }
             _ => link.answer(request.pending, Answer::Error(Status::AUTHENTICATION_REQUIRED)),
@@ -189,13 +250,8 @@ async fn authenticate(link: &mut Link, peer: &Peer, subsystem: &Arc<Subsystem>) 
     }
 }
 
-fn admit(
-    shared: &Arc<Shared>,
-    connect: Connect,
-    data: &[u8],
-    listener: SocketAddr,
-    from: IpAddr,
-) -> Result<(Role, Tenancy), Refusal> {
+/// Checks the form of a Connect, and returns its data with the host's and the subsystem's names.
+fn parse(connect: Connect, data: &[u8]) -> Result<(&ConnectData, Nqn, Nqn), Refusal> {
     let refuse = |status, why: &str| Refusal(Answer::Error(status), why.into());
     let data = ConnectData::ref_from_bytes(data)
         .map_err(|_| refuse(Status::SGL_LENGTH_INVALID, "its Connect has no valid data"))?;
@@ -208,8 +264,10 @@ fn admit(
     let nqn = |field, bytes| {
         Nqn::from_field(bytes).map_err(|error| Refusal::invalid(field, error.to_string()))
     };
-    let (host, name) =
-        (nqn(ConnectField::Host, &data.host)?, nqn(ConnectField::Subsystem, &data.subsystem)?);
+    // SPDK's tools send an empty name unless they are given one.
+    let host =
+        if data.host[0] == 0 { Nqn::unnamed() } else { nqn(ConnectField::Host, &data.host)? };
+    let name = nqn(ConnectField::Subsystem, &data.subsystem)?;
     if !(1..QUEUE_ENTRIES_MAX).contains(&connect.queue_size) {
         let why = format!(
             "{host} wants a queue size of {}, outside 1 to {}",
@@ -218,6 +276,17 @@ fn admit(
         );
         return Err(Refusal::invalid(ConnectField::QueueSize, why));
     }
+    Ok((data, host, name))
+}
+
+fn admit(
+    shared: &Arc<Shared>,
+    connect: Connect,
+    data: &[u8],
+    origin: &Origin,
+) -> Result<(Role, Tenancy), Refusal> {
+    let (data, host, name) = parse(connect, data)?;
+    let listener = origin.listener;
     let Some(subsystem) =
         shared.subsystem(&name).filter(|it| it.settings().config.is_served_at(listener))
     else {
@@ -226,14 +295,16 @@ fn admit(
             format!("{host} asks for {name}, which is not served here"),
         ));
     };
+    if !subsystem.settings().admits(&origin.user) {
+        return Err(Refusal::other_user(&origin.user, &name));
+    }
     let Some(grant) = subsystem.settings().grant(&host) else {
-        return Err(refuse(
-            Status::CONNECT_INVALID_HOST,
-            &format!("{host} is not allowed to use {name}"),
-        ));
+        let why = format!("{host} is not allowed to use {name}");
+        return Err(Refusal(Answer::Error(Status::CONNECT_INVALID_HOST), why));
     };
     let share = if name.is_discovery() {
-        discovery_share(shared, from)
+        check_discovery(shared, &host, origin)?;
+        discovery_share(shared, origin.address)
     } else {
         host_share(shared, &host)
     }?;
@@ -258,14 +329,31 @@ fn admit(
             format!("{} asks for a static controller", peer.host),
         ));
     }
-    let controller =
-        subsystem.add_controller(|id| Controller::new(id, peer, Arc::clone(&subsystem), grant));
+    let controller = subsystem.add_controller(|id| {
+        Controller::new(id, peer, Arc::clone(&subsystem), grant).owned_by(origin.user.clone())
+    });
     let controller = controller
         .ok_or_else(|| Refusal::busy(format!("every controller ID of {name} is in use")))?;
     Ok((
         Role::Admin(Association::new(Arc::clone(shared), controller, connect.keep_alive_ms).into()),
         share,
     ))
+}
+
+/// Refuses a host whose log would be empty because of its user, so that it learns the reason.
+fn check_discovery(shared: &Shared, host: &Nqn, origin: &Origin) -> Result<(), Refusal> {
+    let mut hidden = None;
+    for subsystem in shared.catalog().subsystems.values() {
+        let settings = subsystem.settings();
+        if settings.admits(&origin.user) {
+            if settings.grant(host).is_some() {
+                return Ok(());
+            }
+        } else if settings.config.is_served_at(origin.listener) {
+            hidden = Some(subsystem.nqn.clone());
+        }
+    }
+    hidden.map_or(Ok(()), |name| Err(Refusal::other_user(&origin.user, &name)))
 }
 
 /// The name that a discovering host gives is only a claim, so it does not count against that host.

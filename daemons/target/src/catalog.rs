@@ -251,13 +251,13 @@ fn resolve(config: &Config, subsystem: &config::Subsystem, current: &Catalog) ->
     resolved
         .listeners
         .get_or_insert_with(|| config.listeners_or_default().iter().map(|it| it.address).collect());
-    // Taking the last host off a list must shut that host out, not let everyone in.
+    // Taking the last host off a list must shut that host out, even if it connects as root.
     let was_closed = current.subsystems.get(&subsystem.nqn).is_some_and(|old| {
         let old = &old.settings().config;
         !old.allow_any_host.unwrap_or(old.hosts.is_empty())
     });
     if was_closed && subsystem.hosts.is_empty() && subsystem.allow_any_host.is_none() {
-        tracing::warn!(subsystem = %subsystem.nqn, "no host is listed any more, so none may connect; set allow_any_host to say what a restart should do");
+        tracing::warn!(subsystem = %subsystem.nqn, "no host is listed any more, so none may connect; after a restart root and the target's user may, unless allow_any_host = false");
         resolved.allow_any_host = Some(false);
     }
     resolved

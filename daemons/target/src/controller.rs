@@ -8,14 +8,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use downstack_nvme::auth::Secret;
 use downstack_nvme::{Command, Nqn, Status};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use crate::limits::{ERROR_LOG_ENTRIES, IO_QUEUES_MAX};
 use crate::registry::Registry;
 use crate::storage::Namespace;
-use crate::subsystem::{Grant, Subsystem};
+use crate::subsystem::{Grant, Settings, Subsystem};
+use crate::user::User;
 
 /// Who has connected, and where.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,6 +41,18 @@ pub(crate) struct Controller {
     pub(crate) changed: Notify,
     epoch: AtomicU64,
     state: Mutex<State>,
+    admission: Mutex<Admission>,
+}
+
+/// On what grounds a controller's queues were let in. Each new configuration judges them again.
+#[derive(Debug)]
+struct Admission {
+    /// The owner of its sockets. It is trusted only if all of them are.
+    user: User,
+    /// Each different secret that its queues have proved, and `None` if one was asked for none.
+    secrets: Vec<Option<Secret>>,
+    /// When the last I/O queue was let in.
+    last_io_queue: Option<Instant>,
 }
 
 /// All that decides what a controller's commands may do.
@@ -142,7 +157,69 @@ impl Controller {
             changed: Notify::new(),
             epoch: AtomicU64::new(0),
             state: Mutex::new(state),
+            admission: Mutex::new(Admission {
+                user: User::Remote,
+                secrets: Vec::new(),
+                last_io_queue: None,
+            }),
         }
+    }
+
+    /// Says who owns the socket of its admin queue.
+    pub(crate) fn owned_by(mut self, user: User) -> Self {
+        self.admission.get_mut().user = user;
+        self
+    }
+
+    pub(crate) fn user(&self) -> User {
+        self.admission.lock().user.clone()
+    }
+
+    pub(crate) fn last_io_queue(&self) -> Option<Instant> {
+        self.admission.lock().last_io_queue
+    }
+
+    /// Records the grounds on which an I/O queue has been let in.
+    pub(crate) fn admit_io_queue(&self, user: &User, proved: Option<Secret>) {
+        let mut admission = self.admission.lock();
+        if *user != User::Trusted {
+            admission.user = user.clone();
+        }
+        if !admission.secrets.contains(&proved) {
+            admission.secrets.push(proved);
+        }
+        admission.last_io_queue = Some(Instant::now());
+    }
+
+    /// Records what the admin queue has proved, at its Connect or later. That stands for the I/O
+    /// queues that it has, since a host that changes its secret need not authenticate them again.
+    pub(crate) fn admit_admin_queue(&self, proved: Option<Secret>) {
+        self.admission.lock().secrets = vec![proved];
+        // The secret may have been withdrawn while the host was proving it.
+        self.follow_settings();
+    }
+
+    /// Whether withdrawing the host's `old_secret` would end it.
+    pub(crate) fn uses_old_secret(&self) -> bool {
+        let settings = self.subsystem.settings();
+        let Some(host) = settings.host(&self.peer.host) else { return false };
+        let is_changing = host.old_secret.is_some() && host.old_secret != host.secret;
+        is_changing && self.admission.lock().secrets.contains(&host.old_secret)
+    }
+
+    /// What it may do under `settings`, or why it must end.
+    fn judge(&self, settings: &Settings) -> Result<Grant, &'static str> {
+        let (host, admission) = (&self.peer.host, self.admission.lock());
+        if !settings.config.is_served_at(self.peer.listener) {
+            return Err("its listener no longer serves the subsystem");
+        }
+        if !settings.admits(&admission.user) {
+            return Err("only root and the target's user may connect now");
+        }
+        if !admission.secrets.iter().all(|proved| settings.accepts(host, proved.as_ref())) {
+            return Err("it has not proved a secret that is accepted now");
+        }
+        settings.grant(host).ok_or("it is not listed")
     }
 
     /// Changes whenever the view does. Read it before the view.
@@ -173,11 +250,17 @@ impl Controller {
     /// Takes up the subsystem's current namespaces and permissions, or ends if it has none left.
     pub(crate) fn follow_settings(&self) {
         let settings = self.subsystem.settings();
-        let served = settings.config.is_served_at(self.peer.listener);
-        let Some(grant) = settings.grant(&self.peer.host).filter(|_| served) else {
-            tracing::info!(host = %self.peer.host, subsystem = %self.subsystem.nqn, "access revoked");
-            return self.close();
+        let (host, subsystem) = (&self.peer.host, &self.subsystem.nqn);
+        let grant = match self.judge(&settings) {
+            Ok(grant) => grant,
+            Err(why) => {
+                tracing::info!(%host, %subsystem, "access revoked: {why}");
+                return self.close();
+            }
         };
+        if self.uses_old_secret() {
+            tracing::warn!(%host, %subsystem, controller = self.id, "the host still uses its old secret");
+        }
         self.change(|view| {
             view.namespaces = Arc::clone(&settings.namespaces);
             view.registry = view.registry.take().filter(|_| grant.functions);

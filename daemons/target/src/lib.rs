@@ -38,6 +38,8 @@ mod server;
 mod simulation;
 mod storage;
 mod subsystem;
+mod timer;
+mod user;
 mod worker;
 
 pub use downstack_control::target::{Config, Driver};

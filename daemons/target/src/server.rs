@@ -26,6 +26,7 @@ use crate::limits::{
 };
 use crate::quota::Quota;
 use crate::subsystem::{Settings, Subsystem};
+use crate::timer::Progress;
 use crate::worker::Workers;
 use crate::{Monitor, accept, installed, process};
 
@@ -63,6 +64,7 @@ pub(crate) struct Shared {
     pub(crate) started: Instant,
     pub(crate) connections: Quota<()>,
     pub(crate) handshakes: Quota<IpAddr>,
+    pub(crate) progress: Progress,
     pub(crate) host_connections: Quota<Nqn>,
     pub(crate) discoveries: Quota<()>,
     pub(crate) address_discoveries: Quota<IpAddr>,
@@ -179,6 +181,7 @@ impl Target {
             started: Instant::now(),
             connections: Quota::new(room.min(CONNECTIONS_MAX as u64) as usize),
             handshakes: Quota::new(ADDRESS_HANDSHAKES_MAX),
+            progress: Progress::default(),
             host_connections: Quota::new(HOST_CONNECTIONS_MAX),
             discoveries: Quota::new(DISCOVERY_CONNECTIONS_MAX.min(room as usize / 4)),
             address_discoveries: Quota::new(ADDRESS_DISCOVERY_CONNECTIONS_MAX),

@@ -5,10 +5,12 @@ use std::sync::{Arc, Weak};
 
 use downstack_control::target::{self as config, CONTROLLER_ID_MAX};
 use downstack_nvme::Nqn;
+use downstack_nvme::auth::Secret;
 use parking_lot::Mutex;
 
 use crate::controller::Controller;
 use crate::storage::{Namespace, identity};
+use crate::user::User;
 
 const MODEL: &str = "Downstack";
 
@@ -65,11 +67,24 @@ impl Settings {
         self.config.hosts.iter().find(|listed| listed.nqn == *host)
     }
 
-    /// `None` if the host may not connect.
+    /// Whether a socket of this user may connect, under a name that has a [`Settings::grant`].
+    pub(crate) fn admits(&self, user: &User) -> bool {
+        let config = &self.config;
+        let has_rule = config.allow_any_host.is_some() || !config.hosts.is_empty();
+        has_rule || config.nqn.is_discovery() || *user == User::Trusted
+    }
+
+    /// Whether a host that has proved this secret, or none, has proved enough.
+    pub(crate) fn accepts(&self, host: &Nqn, proved: Option<&Secret>) -> bool {
+        let Some(host) = self.host(host).filter(|host| host.secret.is_some()) else { return true };
+        proved.is_some() && [host.secret.as_ref(), host.old_secret.as_ref()].contains(&proved)
+    }
+
+    /// `None` if no host of this name may connect.
     pub(crate) fn grant(&self, host: &Nqn) -> Option<Grant> {
         let config = &self.config;
         let listed = self.host(host);
-        // The configuration's check has made sure that this default applies only on loopback.
+        // By default the name does not matter, because `admits` goes by the user.
         let open = config.allow_any_host.unwrap_or(config.hosts.is_empty());
         (listed.is_some() || open).then(|| Grant {
             write: listed.and_then(|host| host.write).or(config.write).unwrap_or(true),

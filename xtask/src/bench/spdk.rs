@@ -97,7 +97,7 @@ impl Spdk {
             job.pattern(),
             bench.args.seconds
         );
-        perf.args(words.split(' ')).args(["-r", &transport_id(served.url, &host_nqn())?]);
+        perf.args(words.split(' ')).args(["-r", &transport_id(served.url)?]);
         perf.args(["-H", "-I"].iter().filter(|_| job.has_digests));
         let (output, cores) = bench.watch(&mut perf, served.process)?;
         let figure = |start: &str| {
@@ -115,14 +115,8 @@ impl Spdk {
     }
 }
 
-/// The one that our client has. Left to itself, the load generator sends an empty one.
-fn host_nqn() -> String {
-    let name = fs::read_to_string("/etc/nvme/hostnqn");
-    name.map_or("nqn.2026-12.local.downstack:client".into(), |it| it.trim().into())
-}
-
 /// Nothing is left to discovery, which would have it use every namespace that it found.
-fn transport_id(url: &str, host_nqn: &str) -> Result<String> {
+fn transport_id(url: &str) -> Result<String> {
     const WHOLE: &str = "with --spdk, write the whole URL: nvme+tcp://HOST:PORT/NQN/NSID";
     let parts = Vec::from_iter(url.strip_prefix("nvme+tcp://").context(WHOLE)?.split('/'));
     let [address, nqn, nsid] = parts[..] else { bail!(WHOLE) };
@@ -133,9 +127,7 @@ fn transport_id(url: &str, host_nqn: &str) -> Result<String> {
     );
     let (family, host) =
         (if host.contains(':') { "IPv6" } else { "IPv4" }, host.trim_matches(['[', ']']));
-    Ok(format!(
-        "trtype:TCP adrfam:{family} traddr:{host} trsvcid:{port} subnqn:{nqn} ns:{nsid} hostnqn:{host_nqn}"
-    ))
+    Ok(format!("trtype:TCP adrfam:{family} traddr:{host} trsvcid:{port} subnqn:{nqn} ns:{nsid}"))
 }
 
 /// The fastest that we have found on loopback: POSIX sockets without zero-copy, and a queue as deep as ours.
@@ -188,18 +180,15 @@ impl Drop for Target {
 mod tests {
     #[test]
     fn only_a_whole_url_is_given_to_the_load_generator() {
-        let id = super::transport_id("nvme+tcp://[::1]:4420/nqn.a:b/2", "nqn.h").unwrap();
-        assert_eq!(
-            id,
-            "trtype:TCP adrfam:IPv6 traddr:::1 trsvcid:4420 subnqn:nqn.a:b ns:2 hostnqn:nqn.h"
-        );
+        let id = super::transport_id("nvme+tcp://[::1]:4420/nqn.a:b/2").unwrap();
+        assert_eq!(id, "trtype:TCP adrfam:IPv6 traddr:::1 trsvcid:4420 subnqn:nqn.a:b ns:2");
         for url in [
             "nvme+tcp://a:1",
             "nvme+tcp://a:1/nqn.a",
             "nvme+tcp://a:1/nqn.a/0",
             "nvme+tcp://a:1/nqn.a ns:1/2",
         ] {
-            assert!(super::transport_id(url, "nqn.h").is_err(), "{url}");
+            assert!(super::transport_id(url).is_err(), "{url}");
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use super::{CONTROLLER_ID_MAX, IN_CAPSULE_BYTES_MAX, NAMESPACES_MAX, SUBSYSTEMS_MAX, WORKERS_MAX};
-use super::{Config, Namespace, Subsystem};
+use super::{Config, Host, Namespace, Subsystem};
 use crate::{ConfigError, POLL_TIME_MAX, Size};
 
 type Checked = Result<(), ConfigError>;
@@ -97,16 +97,13 @@ impl Config {
         {
             let message = format!(
                 "{address} can be reached from other machines, and no host is listed: list the \
-                 hosts, or let in any with allow_any_host = true (--allow-any-host)"
+                 hosts, let in any with allow_any_host = true (--allow-any-host), or none with \
+                 allow_any_host = false"
             );
             return Err(self.error(&format!("{key}.allow_any_host"), message));
         }
         for (index, host) in subsystem.hosts.iter().enumerate() {
-            self.require(
-                host.secret.is_some() || host.controller_secret.is_none(),
-                &format!("{key}.host[{index}].controller_secret"),
-                "a controller secret needs a host secret too",
-            )?;
+            self.check_secrets(host, &format!("{key}.host[{index}]"))?;
             self.require(
                 host.secret.is_none() || subsystem.allow_any_host != Some(true),
                 &format!("{key}.allow_any_host"),
@@ -114,6 +111,26 @@ impl Config {
             )?;
         }
         self.distinct(subsystem.hosts.iter().map(|it| &it.nqn), &format!("{key}.host"), "nqn")
+    }
+
+    fn check_secrets(&self, host: &Host, key: &str) -> Checked {
+        self.require(
+            host.secret.is_some() || host.old_secret.is_none(),
+            &format!("{key}.old_secret"),
+            "give the new secret too, or the host would be admitted by its name alone",
+        )?;
+        self.require(
+            host.secret.is_some() || host.controller_secret.is_none(),
+            &format!("{key}.controller_secret"),
+            "a controller secret needs a host secret too",
+        )?;
+        let is_changing = host.old_secret.is_some() && host.old_secret != host.secret;
+        self.require(
+            is_changing || host.old_controller_secret.is_none(),
+            &format!("{key}.old_controller_secret"),
+            "the target tells by a host's secret which controller secret it has, so change the \
+             host's secret too, and give the old one as old_secret",
+        )
     }
 
     fn check_namespace(&self, namespace: &Namespace, key: &str) -> Checked {

@@ -113,8 +113,9 @@ pub struct Subsystem {
     pub listeners: Option<Vec<SocketAddr>>,
     /// The lowest and the highest controller ID to hand out.
     pub controller_ids: Option<[u16; 2]>,
-    /// Whether hosts that are not listed may connect. Left out, they may only if no host is listed
-    /// and every listener is on loopback.
+    /// Whether hosts that are not listed may connect. If this is left out and no host is listed,
+    /// every listener must be on loopback, and only root and the target's own user may connect. In a
+    /// file, `host = []` makes it default to `false`.
     pub allow_any_host: Option<bool>,
     /// Whether hosts may write, unless their own entry says. They may by default.
     pub write: Option<bool>,
@@ -170,6 +171,16 @@ pub struct Host {
     pub controller_secret: Option<Secret>,
     /// A file that holds `controller_secret`.
     pub controller_secret_file: Option<PathBuf>,
+    /// A secret that is being replaced, and is accepted until it is taken out.
+    #[serde(default, with = "text::secret")]
+    pub old_secret: Option<Secret>,
+    /// A file that holds `old_secret`.
+    pub old_secret_file: Option<PathBuf>,
+    /// What the target proves to a host that uses `old_secret`, if not `controller_secret`.
+    #[serde(default, with = "text::secret")]
+    pub old_controller_secret: Option<Secret>,
+    /// A file that holds `old_controller_secret`.
+    pub old_controller_secret_file: Option<PathBuf>,
     /// The hash that it must authenticate with.
     #[serde(default, with = "text", skip_serializing_if = "is_default")]
     pub hash: Hash,
@@ -180,6 +191,17 @@ pub struct Host {
     pub write: Option<bool>,
     /// Whether it may load functions.
     pub functions: Option<bool>,
+}
+
+/// Tells a list of hosts that is empty, and so admits nobody, from one that is left out.
+#[derive(Deserialize)]
+struct HostLists {
+    subsystem: Vec<HostList>,
+}
+
+#[derive(Deserialize)]
+struct HostList {
+    host: Option<Vec<serde::de::IgnoredAny>>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -209,6 +231,12 @@ impl Config {
         for (index, subsystem) in config.subsystems.iter_mut().enumerate() {
             for (position, host) in subsystem.hosts.iter_mut().enumerate() {
                 host.read_secrets(&source, &format!("subsystem[{index}].host[{position}]"))?;
+            }
+        }
+        let lists: HostLists = source.parse()?;
+        for (subsystem, list) in config.subsystems.iter_mut().zip(lists.subsystem) {
+            if list.host.is_some_and(|hosts| hosts.is_empty()) {
+                subsystem.allow_any_host.get_or_insert(false);
             }
         }
         config.source = source;
@@ -286,6 +314,10 @@ impl Host {
             secret_file: None,
             controller_secret: None,
             controller_secret_file: None,
+            old_secret: None,
+            old_secret_file: None,
+            old_controller_secret: None,
+            old_controller_secret_file: None,
             hash: Hash::default(),
             dh_group: Group::default(),
             write: None,
@@ -298,6 +330,12 @@ impl Host {
         for (name, secret, file) in [
             ("secret", &mut self.secret, self.secret_file.take()),
             ("controller_secret", &mut self.controller_secret, self.controller_secret_file.take()),
+            ("old_secret", &mut self.old_secret, self.old_secret_file.take()),
+            (
+                "old_controller_secret",
+                &mut self.old_controller_secret,
+                self.old_controller_secret_file.take(),
+            ),
         ] {
             let Some(path) = file.map(|path| source.resolve(&path)) else { continue };
             let error = |message: String| source.error(&format!("{key}.{name}_file"), message);

@@ -4,7 +4,7 @@ use subtle::ConstantTimeEq;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::message::{self, Fields, Offer};
-use super::{Entropy, Failure, Group, Hash, Parties, Transaction};
+use super::{Entropy, Failure, Group, Hash, Parties, Secret, Transaction};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Awaiting {
@@ -16,7 +16,10 @@ enum Awaiting {
 
 /// Checks one transaction. Give it each Authentication Send, and ask it for each Receive.
 pub struct Verifier {
-    parties: Parties,
+    /// The host may prove the secret of any one of these.
+    accepted: Vec<Parties>,
+    /// The position of the one that it has proved.
+    proved: Option<usize>,
     hash: Hash,
     group: Group,
     entropy: Entropy,
@@ -28,7 +31,28 @@ pub struct Verifier {
 impl Verifier {
     /// A transaction that must use this hash and this group.
     pub fn new(parties: Parties, hash: Hash, group: Group, entropy: Entropy) -> Self {
-        Self { parties, hash, group, entropy, id: 0, awaiting: Awaiting::Negotiate, unsent: None }
+        Self {
+            accepted: vec![parties],
+            proved: None,
+            hash,
+            group,
+            entropy,
+            id: 0,
+            awaiting: Awaiting::Negotiate,
+            unsent: None,
+        }
+    }
+
+    /// Accepts another host secret too. A host that proves it gets the proof of the controller
+    /// secret that goes with it.
+    pub fn also_accept(&mut self, parties: Parties) {
+        self.accepted.push(parties);
+    }
+
+    /// The secret that the host has proved. The transaction can still fail after that, if the host
+    /// rejects the controller's proof.
+    pub fn proved(&self) -> Option<&Secret> {
+        self.proved.map(|position| &self.accepted[position].host_secret)
     }
 
     /// Takes a message from the host. With a large group this computes for milliseconds.
@@ -112,18 +136,23 @@ impl Verifier {
         let shared = self.group.shared_value(public, self.entropy.exponent())?;
         let transaction = Transaction { id: self.id, hash: self.hash, shared };
         let ours = self.entropy.challenge(self.hash);
-        let expected = transaction.host_response(&self.parties, ours, self.entropy.sequence());
+        let position = self.accepted.iter().position(|parties| {
+            let expected = transaction.host_response(parties, ours, self.entropy.sequence());
+            response.ct_eq(&expected).into()
+        });
+        let position = position.ok_or(Failure::Mismatch)?;
         let mutual = fields.choice & 1 != 0;
         // The specification forbids a host to return our own challenge.
-        if !bool::from(response.ct_eq(&expected)) || (mutual && theirs == ours) {
+        if mutual && theirs == ours {
             return Err(Failure::Mismatch);
         }
         let proof = match mutual {
             true => transaction
-                .controller_response(&self.parties, theirs, fields.sequence.get())
+                .controller_response(&self.accepted[position], theirs, fields.sequence.get())
                 .ok_or(Failure::Mismatch)?,
             false => Vec::new(),
         };
+        self.proved = Some(position);
         let fields = Fields { hash_len: len as u8, choice: mutual.into(), ..Fields::default() };
         self.unsent =
             Some(message::build(message::SUCCESS_1, self.id, &[fields.as_bytes(), &proof]));

@@ -2,11 +2,11 @@
 
 use downstack_nvme::command::feature;
 use downstack_nvme::{Command, Status};
-use tokio::time::Instant;
 
 use super::Association;
 use crate::answer::Answer;
 use crate::limits::IO_QUEUES_MAX;
+use crate::timer::Timer;
 
 /// Set Features: SV. Get Features: the values of SEL.
 const SAVE: u32 = 1 << 31;
@@ -84,7 +84,7 @@ impl Association {
             (feature::NUMBER_OF_QUEUES, _) => return self.set_queue_count(value),
             (feature::EVENT_CONFIGURATION, _) => self.features.events_enabled = value,
             (feature::KEEP_ALIVE_TIMER, _) => {
-                (self.keep_alive_ms, self.last_keep_alive) = (value, Instant::now())
+                (self.keep_alive_ms, self.keep_alive) = (value, Timer::start())
             }
             (feature::VOLATILE_WRITE_CACHE, _) => {
                 self.controller.change(|view| view.write_through = value & 1 == 0)

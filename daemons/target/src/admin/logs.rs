@@ -221,6 +221,7 @@ impl Association {
                 let settings = subsystem.settings();
                 if settings.config.is_served_at(listener.config.address)
                     && settings.grant(&self.controller.peer.host).is_some()
+                    && settings.admits(&self.controller.user())
                 {
                     entries.extend(
                         discovery::Entry::new(&subsystem.nqn, address, index as u16 + 1).as_bytes(),

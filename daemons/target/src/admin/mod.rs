@@ -7,7 +7,7 @@ mod logs;
 mod properties;
 mod vendor;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,6 +28,7 @@ use crate::functions::Function;
 use crate::limits::{DISCOVERY_IDLE_MAX, KEEP_ALIVE_GRACE};
 use crate::link::{End, Link, Request};
 use crate::server::Shared;
+use crate::timer::{LastStep, OPENING_TIME_MAX, Timer};
 
 /// A controller from its Connect on. Dropping this ends the controller and its I/O queues.
 pub(crate) struct Association {
@@ -35,7 +36,11 @@ pub(crate) struct Association {
     controller: Arc<Controller>,
     /// KATO. Zero turns the timer off.
     keep_alive_ms: u32,
-    last_keep_alive: Instant,
+    keep_alive: Timer,
+    /// Until when the host may be opening its sockets. `None` once it has sent a Keep Alive.
+    opening_until: Option<Instant>,
+    /// That of the host's address. `None` for discovery, and until the host has been admitted.
+    last_step: Option<Arc<LastStep>>,
     properties: Properties,
     features: Features,
     events: Events,
@@ -65,7 +70,9 @@ impl Association {
             shared,
             controller,
             keep_alive_ms,
-            last_keep_alive: Instant::now(),
+            keep_alive: Timer::start(),
+            opening_until: Some(Instant::now() + OPENING_TIME_MAX),
+            last_step: None,
             properties: Properties::default(),
             features: Features::default(),
             refusal: String::new(),
@@ -81,8 +88,8 @@ impl Association {
         self.controller.subsystem.nqn.is_discovery()
     }
 
-    pub(crate) async fn serve(mut self, link: &mut Link, local: SocketAddr) -> End {
-        (self.local, self.last_keep_alive) = (local, Instant::now());
+    pub(crate) async fn serve(mut self, link: &mut Link, local: SocketAddr, from: IpAddr) -> End {
+        (self.local, self.keep_alive) = (local, Timer::start());
         let controller = Arc::clone(&self.controller);
         let (host, subsystem, id) =
             (&controller.peer.host, &controller.subsystem.nqn, controller.id);
@@ -90,6 +97,7 @@ impl Association {
             self.events.see_discovery(self.discovery_entries());
             return self.serve_commands(link).await;
         }
+        self.last_step = Some(self.shared.progress.follow(from));
         tracing::info!(%host, %subsystem, controller = id, "connected");
         let end = self.serve_commands(link).await;
         tracing::info!(%host, %subsystem, controller = id, "disconnected");
@@ -102,8 +110,7 @@ impl Association {
                 0 => self.is_discovery().then_some(DISCOVERY_IDLE_MAX),
                 ms => Some(Duration::from_millis(ms.into()) + KEEP_ALIVE_GRACE),
             };
-            let expiry = tokio::time::sleep_until(self.last_keep_alive + limit.unwrap_or_default());
-            // A Keep Alive that has arrived counts, even if this process was held up past its time.
+            let expiry = self.keep_alive.run_out(limit.unwrap_or_default());
             let step = tokio::select! {
                 biased;
                 () = self.controller.changed.notified() => self.notice_changes(),
@@ -114,10 +121,7 @@ impl Association {
                     Ok(request) => self.dispatch(request, link).await,
                     Err(end) => Err(end),
                 },
-                () = expiry, if limit.is_some() => {
-                    let host = &self.controller.peer.host;
-                    Err(End::Refused(format!("{host} sent no Keep Alive for {:?}", limit.unwrap_or_default())))
-                }
+                () = expiry, if limit.is_some() => self.judge_silence(limit.unwrap_or_default()),
             };
             if let Err(end) = step {
                 return end;
@@ -126,6 +130,32 @@ impl Association {
                 link.answer(pending, Answer::Value(event.into()));
             }
         }
+    }
+
+    /// Older Linux kernels send their first Keep Alive only when all their I/O queues are
+    /// connected, so the steps towards that are signs of life too.
+    fn judge_silence(&mut self, limit: Duration) -> Result<(), End> {
+        let mut last_sign = self.controller.last_io_queue();
+        if last_sign.is_none() && self.opening_until.is_some_and(|until| Instant::now() < until) {
+            last_sign = self.last_step.as_ref().map(|it| *it.lock());
+        }
+        if self.keep_alive.restart_from(last_sign) {
+            return Ok(());
+        }
+        Err(End::Refused(format!("{} sent no Keep Alive for {limit:?}", self.controller.peer.host)))
+    }
+
+    /// Answers a command of a host that authenticates again, as it does when its secret changes.
+    async fn authenticate(&self, request: Request, link: &mut Link) -> Result<(), End> {
+        let Controller { id, peer, subsystem, .. } = &*self.controller;
+        if link.authenticate(request, peer, subsystem).await? {
+            self.controller.admit_admin_queue(link.authenticator.proved());
+            if !self.controller.uses_old_secret() && !self.controller.view().closed {
+                let (host, subsystem) = (&peer.host, &subsystem.nqn);
+                tracing::info!(%host, %subsystem, controller = id, "the host has proved its current secret");
+            }
+        }
+        Ok(())
     }
 
     fn notice_changes(&mut self) -> Result<(), End> {
@@ -154,12 +184,9 @@ impl Association {
             (Some(Fabrics::SetProperty { offset, value }), _) => {
                 self.set_property(offset, value, link)
             }
-            _ if command.fabrics_type().is_some() => {
-                let Controller { peer, subsystem, .. } = &*self.controller;
-                return link.authenticate(request, peer, subsystem).await.map(drop);
-            }
+            _ if command.fabrics_type().is_some() => return self.authenticate(request, link).await,
             (_, admin::KEEP_ALIVE) => {
-                self.last_keep_alive = Instant::now();
+                (self.keep_alive, self.opening_until) = (Timer::start(), None);
                 Answer::DONE
             }
             _ if !self.properties.is_enabled() => Answer::Error(Status::COMMAND_SEQUENCE_ERROR),

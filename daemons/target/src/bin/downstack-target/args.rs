@@ -51,7 +51,7 @@ struct OneDisk {
     /// Where to listen; may be repeated [default: 127.0.0.1:4420]
     #[arg(long, value_name = "IP:PORT")]
     listen: Vec<SocketAddr>,
-    /// Let any host connect, which is required to listen beyond loopback
+    /// Let any host connect. Without it only root and this user may, and only on loopback
     #[arg(long)]
     allow_any_host: bool,
     /// The subsystem's name

@@ -1,15 +1,86 @@
 //! Who may connect, and what they may do.
 
+mod needs_guest;
+mod needs_root;
+mod secrets;
+mod timers;
+
+use std::net::SocketAddr;
+
 use downstack_client::{Error, Function, Place, Request};
-use downstack_nvme::fabrics::{AUTHENTICATE, Connect, Fabrics, property};
-use downstack_nvme::{Command, Status};
+use downstack_nvme::auth::{Entropy, Failure, MESSAGE_BYTES_MAX, Parties, Prover};
+use downstack_nvme::fabrics::{
+    ANY_CONTROLLER, AUTHENTICATE, Connect, ConnectData, Fabrics, property,
+};
+use downstack_nvme::{Command, Completion, Nqn, Status};
 use downstack_testkit::{RawHost, Script, puppet};
 use downstack_tests::{NQN, SECRETS, Served, connect};
+use zerocopy::IntoBytes;
 
 fn with_hosts(hosts: &str) -> String {
     format!(
         "subsystem = [{{ nqn = '{NQN}', namespace = [{{ memory = '1MiB' }}], host = [{hosts}] }}]"
     )
+}
+
+/// A host's secret, and the one that it wants the controller to prove.
+type Keys<'a> = (&'a str, Option<&'a str>);
+
+/// Runs one transaction, on a new queue or on one that is in use.
+fn authenticate(raw: &mut RawHost, (secret, controller_secret): Keys<'_>) -> Result<(), Failure> {
+    let parties = Parties {
+        host: raw.host.parse().unwrap(),
+        subsystem: NQN.parse().unwrap(),
+        host_secret: secret.parse().unwrap(),
+        controller_secret: controller_secret.map(|text| text.parse().unwrap()),
+    };
+    let send = |raw: &mut RawHost, message: Vec<u8>| {
+        raw.ok(Fabrics::AuthSend(message.len() as u32).command(), &message, 0);
+    };
+    let exchange = |raw: &mut RawHost, message| {
+        send(raw, message);
+        raw.ok(Fabrics::AuthReceive(MESSAGE_BYTES_MAX).command(), &[], MESSAGE_BYTES_MAX).data
+    };
+    let mut prover = Prover::new(parties, 1, Entropy([1; _]));
+    let reply = prover.reply(&exchange(raw, prover.negotiate()))?;
+    let verdict = exchange(raw, reply);
+    match prover.conclude(&verdict) {
+        Ok(Some(last)) => send(raw, last),
+        Ok(None) => {}
+        Err(why) => {
+            let target_refused = verdict.starts_with(&[0, 0xf1]);
+            if !target_refused {
+                send(raw, prover.give_up(why));
+            }
+            return Err(why);
+        }
+    }
+    Ok(())
+}
+
+/// Sends Connect for a queue of `controller_id`. Queue 0 is the admin queue.
+fn connect_queue(raw: &mut RawHost, controller_id: u16, queue_id: u16) -> Completion {
+    raw.controller_id = controller_id;
+    raw.connect(NQN, Connect { queue_id, queue_size: 31, ..Connect::default() })
+}
+
+/// An admin queue and an I/O queue that have both authenticated.
+fn authenticated(address: SocketAddr, keys: Keys<'_>) -> (RawHost, RawHost) {
+    let mut admin = RawHost::open(address);
+    connect_queue(&mut admin, ANY_CONTROLLER, 0);
+    authenticate(&mut admin, keys).unwrap();
+    admin.configure(property::ENABLE);
+    let mut io = RawHost::open(address);
+    connect_queue(&mut io, admin.controller_id, 1);
+    authenticate(&mut io, keys).unwrap();
+    io.ok(Command::read(1, 0, 1), &[], 512);
+    (admin, io)
+}
+
+/// Whether the target answers a command, where it could have closed the connection.
+fn is_served(raw: &mut RawHost) -> bool {
+    raw.submit(Command::keep_alive(), &[], 0);
+    raw.wait().is_some()
 }
 
 #[test]
@@ -54,11 +125,9 @@ fn each_side_must_have_the_right_secret() {
 
 #[test]
 fn nothing_runs_on_any_queue_before_it_has_authenticated() {
-    let mut served = Served::start(&with_hosts("{ nqn = 'nqn.test:host' }"));
-    let (admin, _) = served.raw();
-    served
-        .reload(&with_hosts(&format!("{{ nqn = 'nqn.test:host', secret = '{}' }}", SECRETS[0])))
-        .unwrap();
+    let host = format!("{{ nqn = 'nqn.test:host', secret = '{}' }}", SECRETS[0]);
+    let served = Served::start(&with_hosts(&host));
+    let (admin, _) = authenticated(served.address(), (SECRETS[0], None));
     // The second takes the same queue ID, which the first cannot hold without the secret.
     let attempts = [(0, 0xffff), (2, admin.controller_id), (2, admin.controller_id)].map(
         |(queue_id, controller_id)| {
@@ -141,11 +210,45 @@ fn a_write_that_was_waiting_for_its_data_is_refused_once_the_host_may_not_write(
 #[test]
 fn discovery_connections_are_limited_and_count_against_no_host() {
     let served = Served::start(&with_hosts("{ nqn = 'nqn.test:host' }"));
-    let discovery = downstack_nvme::Nqn::discovery();
+    let discovery = Nqn::discovery();
     let _held: Vec<_> =
         (0..64).map(|_| RawHost::admin(served.address(), discovery.as_str())).collect();
     let one_more = RawHost::open(served.address())
         .connect(discovery.as_str(), Connect { queue_size: 31, ..Connect::default() });
     assert_eq!(one_more.status(), Status::CONNECT_CONTROLLER_BUSY);
     served.raw().1.ok(Command::read(1, 0, 1), &[], 512);
+}
+
+#[test]
+fn a_list_that_has_lost_its_last_host_admits_nobody_after_a_restart() {
+    let served = Served::start(&with_hosts(""));
+    let refused = connect_queue(&mut RawHost::open(served.address()), ANY_CONTROLLER, 0);
+    assert_eq!(refused.status(), Status::CONNECT_INVALID_HOST);
+}
+
+/// `spdk_nvme_perf` sends an empty name unless it is given one.
+#[test]
+fn a_host_with_no_name_is_admitted_where_any_host_is() {
+    let connect = |served: &Served, subsystem: &str, controller_id, queue_id| {
+        let name = subsystem.parse().unwrap();
+        let mut data = ConnectData::new(&name, [0; 16], &name, controller_id);
+        data.host.fill(0);
+        let command = Fabrics::Connect(Connect { queue_id, queue_size: 31, ..Connect::default() });
+        let mut raw = RawHost::open(served.address());
+        let completion = raw.call(command.command(), data.as_bytes(), 0).completion;
+        (raw, completion)
+    };
+    for rule in ["", "allow_any_host = true,"] {
+        let served = Served::start(&format!(
+            "subsystem = [{{ nqn = '{NQN}', {rule} namespace = [{{ memory = '1MiB' }}] }}]"
+        ));
+        let (_, discovery) = connect(&served, Nqn::discovery().as_str(), ANY_CONTROLLER, 0);
+        let (mut admin, connected) = connect(&served, NQN, ANY_CONTROLLER, 0);
+        assert_eq!([discovery.status(), connected.status()], [Status::SUCCESS; 2]);
+        admin.configure(property::ENABLE);
+        let (mut io, _) = connect(&served, NQN, connected.result() as u16, 1);
+        io.ok(Command::read(1, 0, 1), &[], 512);
+    }
+    let served = Served::start(&with_hosts("{ nqn = 'nqn.test:host' }"));
+    assert_eq!(connect(&served, NQN, ANY_CONTROLLER, 0).1.status(), Status::CONNECT_INVALID_HOST);
 }
