@@ -1,6 +1,8 @@
 //! A controller's end of one connection: the handshake, capsules, R2T and completions.
 
-use crate::command::Sgl;
+use std::ops::Range;
+
+use crate::command::{Sgl, nvm};
 use crate::fabrics::Connect;
 use crate::pdu::{Decoder, Encoder, Greeting, Item, Pdu, Piece};
 use crate::{Command, Completion, ProtocolError, Status};
@@ -13,7 +15,8 @@ const NO_HEAD: u16 = 0xffff;
 pub struct Limits {
     /// Data in a capsule, in bytes. More ends the connection.
     pub capsule_data_bytes: u32,
-    /// Data for one command, in bytes. More fails the command. Also MAXH2CDATA.
+    /// Data for one command, in bytes. More fails the command, but see
+    /// [`Queue::allow_long_transfers`]. Also MAXH2CDATA.
     pub transfer_bytes: u32,
 }
 
@@ -43,6 +46,23 @@ pub enum Transfer<'a> {
     ToHost(u32),
 }
 
+/// Which of a command's data one C2HData carries. A command's parts must be sent in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Part {
+    /// In bytes from the start of the command's data.
+    pub offset: usize,
+    /// In bytes; at least one.
+    pub len: usize,
+    /// No more data follows. After it, call [`Queue::complete_sent`].
+    pub is_last: bool,
+}
+
+impl Part {
+    fn whole(len: usize) -> Self {
+        Self { offset: 0, len, is_last: true }
+    }
+}
+
 /// What the host's bytes amount to.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Event<'a> {
@@ -70,8 +90,9 @@ pub enum Event<'a> {
 #[derive(Clone, Copy, Debug)]
 struct Awaited {
     command_id: u16,
-    received: u32,
-    len: u32,
+    /// The offset in the command's data of the next byte, and of the end of what was asked for.
+    next: u32,
+    end: u32,
     intact: bool,
 }
 
@@ -99,6 +120,8 @@ pub struct Queue {
     id: u16,
     head: usize,
     flow_control: bool,
+    long_transfers: bool,
+    admitted: u64,
 }
 
 impl Queue {
@@ -115,6 +138,8 @@ impl Queue {
             id: 0,
             head: 0,
             flow_control: true,
+            long_transfers: false,
+            admitted: 0,
         }
     }
 
@@ -127,6 +152,17 @@ impl Queue {
         // Connect itself took the first entry.
         (self.id, self.head) = (connect.queue_id, 1 % entries);
         self.flow_control = !connect.no_flow_control;
+    }
+
+    /// Lets a Read or a Write be of any length, for a caller that moves its data in parts.
+    pub fn allow_long_transfers(&mut self) {
+        self.long_transfers = true;
+    }
+
+    /// How many commands have come in all, including those that were refused here.
+    #[inline]
+    pub fn admitted(&self) -> u64 {
+        self.admitted
     }
 
     /// The QID.
@@ -251,7 +287,7 @@ impl Queue {
         if piece.command_id != awaited.command_id {
             return Err(ProtocolError::field("CCCID", 8, piece.command_id));
         }
-        if piece.offset != awaited.received || piece.len > awaited.len - awaited.received {
+        if piece.offset != awaited.next || piece.len > awaited.end - awaited.next {
             return Err(ProtocolError::OutOfRange { offset: piece.offset, len: piece.len });
         }
         Ok(Arriving::Requested(piece.tag.into()))
@@ -260,12 +296,12 @@ impl Queue {
     fn requested_data<'a>(&mut self, slot: usize, item: Item<'a>) -> Option<Event<'a>> {
         let awaited = self.awaited[slot].as_mut().expect("the header was checked");
         if let Item::Data(bytes) = item {
-            let offset = awaited.received as usize;
-            awaited.received += bytes.len() as u32;
+            let offset = awaited.next as usize;
+            awaited.next += bytes.len() as u32;
             return Some(Event::Data { slot, offset, bytes });
         }
         awaited.intact &= item == Item::End { intact: true };
-        let finished = self.awaited[slot].take_if(|awaited| awaited.received == awaited.len)?;
+        let finished = self.awaited[slot].take_if(|awaited| awaited.next == awaited.end)?;
         Some(Event::DataEnd { slot, intact: finished.intact })
     }
 
@@ -282,13 +318,15 @@ impl Queue {
             return Err(ProtocolError::Sequence("more commands than the queue holds"));
         };
         self.head = if self.head + 1 == self.depth() { 0 } else { self.head + 1 };
+        self.admitted += 1;
         let pending = Pending { slot, command_id: command.id() };
         let len = command.sgl.length.get();
+        let may_be_long =
+            || self.long_transfers && matches!(command.opcode(), nvm::READ | nvm::WRITE);
+        let is_too_long = len > self.limits.transfer_bytes && !may_be_long();
         let transfer = match (command.sgl.kind, capsule_len) {
             _ if !intact => Err(Status::TRANSIENT_TRANSPORT_ERROR),
-            _ if command.is_fused() || len > self.limits.transfer_bytes => {
-                Err(Status::INVALID_FIELD)
-            }
+            _ if command.is_fused() || is_too_long => Err(Status::INVALID_FIELD),
             (_, 0) if len == 0 => Ok(Transfer::Here(&[])),
             (Sgl::IN_CAPSULE, _) if !command.sends_data() => Err(Status::SGL_TYPE_INVALID),
             (Sgl::IN_CAPSULE, _) if command.sgl.address != 0 => Err(Status::SGL_OFFSET_INVALID),
@@ -315,9 +353,17 @@ impl Queue {
     /// Asks for the `len` bytes of a [`Transfer::AtHost`]. The command must not be completed
     /// before its [`Event::DataEnd`].
     pub fn request_data(&mut self, pending: &Pending, len: u32, out: &mut Vec<u8>) {
+        self.request_range(pending, 0..len, out);
+    }
+
+    /// Like [`Queue::request_data`], for some of the data. Ask for the ranges in order, and for
+    /// each only after the [`Event::DataEnd`] of the one before.
+    pub fn request_range(&mut self, pending: &Pending, range: Range<u32>, out: &mut Vec<u8>) {
         let Pending { slot: tag, command_id } = *pending;
-        self.awaited[pending.slot()] = Some(Awaited { command_id, received: 0, len, intact: true });
-        let piece = Piece { command_id, tag, len, ..Piece::default() };
+        let awaited = Awaited { command_id, next: range.start, end: range.end, intact: true };
+        self.awaited[pending.slot()] = Some(awaited);
+        let len = range.end - range.start;
+        let piece = Piece { command_id, tag, offset: range.start, len, ..Piece::default() };
         self.encoder().header(&Pdu::ReadyToTransfer(piece), out);
     }
 
@@ -339,42 +385,74 @@ impl Queue {
         out: &mut Vec<u8>,
         append: impl FnOnce(&mut Vec<u8>),
     ) {
-        let start = self.start_data(&pending, len, out);
-        append(out);
-        assert_eq!(out.len() - start, len, "the header announced other data");
-        let digest = self.encoder().data_digest(&out[start..]);
-        self.end_data(pending, digest, out);
+        self.send_part(&pending, Part::whole(len), out, append);
+        self.complete_sent(pending, out);
     }
 
     /// Completes a command with success and `data`, without copying it. The caller must send
     /// `data` before the byte of `out` whose index this returns.
     #[inline]
     pub fn complete_around(&mut self, pending: Pending, data: &[u8], out: &mut Vec<u8>) -> usize {
-        let start = self.start_data(&pending, data.len(), out);
-        self.end_data(pending, self.encoder().data_digest(data), out);
+        let start = self.send_part_around(&pending, Part::whole(data.len()), data, out);
+        self.complete_sent(pending, out);
+        start
+    }
+
+    /// Sends the part of a command's data that `append` adds to `out`. Until the last part has
+    /// been sent, the command may still be completed with an error.
+    #[inline]
+    pub fn send_part(
+        &self,
+        pending: &Pending,
+        part: Part,
+        out: &mut Vec<u8>,
+        append: impl FnOnce(&mut Vec<u8>),
+    ) {
+        let start = self.start_part(pending, part, out);
+        append(out);
+        assert_eq!(out.len() - start, part.len, "the header announced other data");
+        if let Some(digest) = self.encoder().data_digest(&out[start..]) {
+            out.extend(digest);
+        }
+    }
+
+    /// Like [`Queue::send_part`], without copying. The caller must send `data` before the byte of
+    /// `out` whose index this returns.
+    #[inline]
+    pub fn send_part_around(
+        &self,
+        pending: &Pending,
+        part: Part,
+        data: &[u8],
+        out: &mut Vec<u8>,
+    ) -> usize {
+        assert_eq!(data.len(), part.len, "the header announces other data");
+        let start = self.start_part(pending, part, out);
+        if let Some(digest) = self.encoder().data_digest(data) {
+            out.extend(digest);
+        }
         start
     }
 
     #[inline]
-    fn start_data(&self, pending: &Pending, len: usize, out: &mut Vec<u8>) -> usize {
-        assert!(len > 0, "C2HData cannot be empty");
+    fn start_part(&self, pending: &Pending, part: Part, out: &mut Vec<u8>) -> usize {
+        assert!(part.len > 0, "C2HData cannot be empty");
         let piece = Piece {
             command_id: pending.command_id,
-            len: len as u32,
-            last: true,
+            offset: part.offset as u32,
+            len: part.len as u32,
+            last: part.is_last,
             // The shortcut has nowhere to put SQHD, so it needs flow control to be off.
-            success: !self.flow_control,
+            success: part.is_last && !self.flow_control,
             ..Piece::default()
         };
         self.encoder().header(&Pdu::ControllerData(piece), out);
         out.len()
     }
 
+    /// Completes a command with success, once its last [`Part`] has been sent.
     #[inline]
-    fn end_data(&mut self, pending: Pending, digest: Option<[u8; 4]>, out: &mut Vec<u8>) {
-        if let Some(digest) = digest {
-            out.extend(digest);
-        }
+    pub fn complete_sent(&mut self, pending: Pending, out: &mut Vec<u8>) {
         if self.flow_control {
             self.complete(pending, Status::SUCCESS, 0, out);
         } else {

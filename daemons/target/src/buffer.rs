@@ -50,7 +50,7 @@ impl DerefMut for Buffer {
 /// Buffers in sizes that are powers of two, reused most recent first.
 ///
 /// It grows to the load and never refuses, so that no connection waits for memory that another
-/// holds. What bounds it is that each connection limits what it takes.
+/// holds. What bounds it is that each connection keeps to the worker's budget.
 #[derive(Debug, Default)]
 pub(crate) struct Pool {
     spare: [Vec<Buffer>; CLASSES],
@@ -108,6 +108,8 @@ pub(crate) struct Batch {
     /// Each goes before that index of `bytes`.
     attached: Vec<(usize, Buffer)>,
     attached_bytes: usize,
+    /// The most that `bytes` has held before. That memory is kept for its next use.
+    kept_bytes: usize,
     /// Whether the driver may spread it over several turns.
     pub(crate) in_pieces: bool,
 }
@@ -136,6 +138,21 @@ impl Batch {
         self.bytes.len() + self.attached_bytes
     }
 
+    /// The memory that it takes, with what it keeps from earlier contents.
+    #[inline]
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.bytes.len().max(self.kept_bytes) + self.attached_bytes
+    }
+
+    /// Frees what it keeps from earlier contents, if that is more than `most` bytes.
+    #[inline]
+    pub(crate) fn trim(&mut self, most: usize) {
+        if self.kept_bytes > most {
+            self.bytes.shrink_to_fit();
+            self.kept_bytes = 0;
+        }
+    }
+
     /// What is left to send after `sent` bytes. No part is empty.
     #[inline]
     pub(crate) fn parts(&self, mut sent: usize) -> impl Iterator<Item = &[u8]> {
@@ -153,6 +170,7 @@ impl Batch {
 
     #[inline]
     pub(crate) fn clear(&mut self, pool: &mut Pool) {
+        self.kept_bytes = self.kept_bytes.max(self.bytes.len());
         self.bytes.clear();
         self.attached.drain(..).for_each(|(_, buffer)| pool.give(buffer));
         self.attached_bytes = 0;

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-/// The most data in one command (MDTS).
+/// The most data in one command, as hosts are told (MDTS), and the most in one buffer. A longer
+/// Read or Write is served all the same, in pieces, since a host that comes from nvmet has
+/// commands of any length waiting.
 pub(crate) const TRANSFER_BYTES_MAX: u32 = 1 << 20;
 /// The data that an I/O command may carry in its capsule, unless configured.
 pub(crate) const IN_CAPSULE_BYTES_DEFAULT: u32 = 16 << 10;
-/// The most entries in a queue.
-pub(crate) const QUEUE_ENTRIES_MAX: u16 = 256;
+/// The most entries in a queue. It is nvmet's, and Linux keeps its depth when it reconnects.
+pub(crate) const QUEUE_ENTRIES_MAX: u16 = 1024;
 /// The most I/O queues of one controller.
 pub(crate) const IO_QUEUES_MAX: u16 = 128;
 /// The most open connections.
@@ -60,7 +62,7 @@ pub(crate) const FUNCTIONS_MAX: usize = 1024;
 pub(crate) const COMPILERS_MAX: usize = 2;
 /// The most loads that one controller has under way.
 pub(crate) const CONTROLLER_LOADS_MAX: usize = 4;
-/// How long a load may take, its wait for a compiler included.
+/// How long one function may take to compile.
 pub(crate) const LOAD_TIME_MAX: Duration = Duration::from_secs(10);
 /// How many chains a worker gives the kernel engine in one system call. Each takes a frame of 576 KiB.
 pub(crate) const KERNEL_BATCH_FRAMES: u32 = 16;
@@ -73,16 +75,22 @@ pub(crate) const CONTROLLER_EXTENTS_MAX: usize = 1 << 20;
 /// The most extents in the target: 192 MiB of them.
 pub(crate) const EXTENTS_MAX: usize = 8 << 20;
 
+/// The memory of all the I/O queues together, their sockets' included. The workers divide it.
+pub(crate) const QUEUES_BYTES_MAX: usize = 1 << 30;
+/// The least of that which a worker gets, however many there are.
+pub(crate) const WORKER_BYTES_MIN: usize = 128 << 20;
 /// A connection starts no more reads once it has this much on its way to the host, and asks for
 /// no more data once it has this much on its way to the disk.
 pub(crate) const CONNECTION_BYTES_MAX: usize = 4 << 20;
-/// A connection with this much unsent is no longer read. Only a host that sends commands beyond
-/// its queue's depth without reading their completions can get here.
-pub(crate) const UNSENT_BYTES_MAX: usize = 4 * CONNECTION_BYTES_MAX;
-/// When a worker holds this much, each connection gets one command's worth in each direction.
-pub(crate) const WORKER_BYTES_MAX: usize = 1 << 30;
-/// A host that holds more than this on a worker is cut back so at half of that.
-pub(crate) const HOST_BYTES_FAIR: usize = 64 << 20;
+/// What that falls to when memory is short. No command of this size or less is cut into pieces.
+pub(crate) const CONNECTION_BYTES_MIN: usize = 32 << 10;
+/// The pieces in which an admin queue sends a long answer, and what its socket may hold unsent.
+pub(crate) const ADMIN_SEND_BYTES: usize = 16 << 10;
+/// An admin command with more data than this is a long one.
+pub(crate) const ADMIN_SHORT_DATA_BYTES: u32 = 64 << 10;
+/// The most long admin commands whose data is arriving, in all and from one IP address.
+pub(crate) const ADMIN_LONG_COMMANDS_MAX: usize = 256;
+pub(crate) const ADDRESS_ADMIN_LONG_COMMANDS_MAX: usize = 128;
 /// The most that a worker keeps in unused buffers while it is busy.
 pub(crate) const SPARE_BYTES_MAX: usize = 64 << 20;
 /// The work, in fuel, after which a connection's chains wait for the other connections.

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::IpAddr;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
-use downstack_nvme::controller::{Event, Limits, Pending, Queue, Transfer};
+use downstack_nvme::controller::{Event, Limits, Part, Pending, Queue, Transfer};
 use downstack_nvme::fabrics::ADMIN_CAPSULE_DATA_BYTES;
 use downstack_nvme::{Command, ProtocolError, Status};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -15,10 +16,20 @@ use tokio::net::TcpStream;
 use crate::answer::Answer;
 use crate::authentication::Authenticator;
 use crate::controller::Peer;
-use crate::limits::{LINGER_TIME_MAX, TRANSFER_BYTES_MAX};
+use crate::driver::socket;
+use crate::limits::{
+    ADDRESS_ADMIN_LONG_COMMANDS_MAX, ADMIN_LONG_COMMANDS_MAX, ADMIN_SEND_BYTES,
+    ADMIN_SHORT_DATA_BYTES, LINGER_TIME_MAX, TRANSFER_BYTES_MAX,
+};
+use crate::quota::{Quota, Share};
 use crate::subsystem::Subsystem;
 
 const INPUT_BYTES: usize = 4096;
+
+/// The long commands whose data is arriving. What they protect is the memory of the process.
+static LONG_COMMANDS: LazyLock<Quota<()>> = LazyLock::new(|| Quota::new(ADMIN_LONG_COMMANDS_MAX));
+static ADDRESS_LONG_COMMANDS: LazyLock<Quota<IpAddr>> =
+    LazyLock::new(|| Quota::new(ADDRESS_ADMIN_LONG_COMMANDS_MAX));
 
 /// Why a connection has ended.
 #[derive(Debug, thiserror::Error)]
@@ -46,6 +57,21 @@ pub(crate) struct Request {
     pub(crate) room: usize,
 }
 
+/// A command whose `len` bytes of data are at the host.
+struct Fetch {
+    request: Request,
+    len: u32,
+}
+
+/// An answer that goes out in pieces. A host may ask for a log page of any length, and gets zeros
+/// beyond its end, so the zeros at the end are made only as the socket takes them.
+struct LongAnswer {
+    pending: Pending,
+    before_zeros: Vec<u8>,
+    len: usize,
+    sent: usize,
+}
+
 pub(crate) struct Link {
     stream: TcpStream,
     pub(crate) queue: Queue,
@@ -57,14 +83,18 @@ pub(crate) struct Link {
     needs_input: bool,
     spill: Vec<u8>,
     out: Vec<u8>,
-    /// Commands whose data is at the host, with its length. Only the first has been asked for it.
-    fetching: VecDeque<(Request, u32)>,
+    long_answers: VecDeque<LongAnswer>,
+    /// Only the first has been asked for its data.
+    fetching: VecDeque<Fetch>,
+    /// Held while the first of those is a long command.
+    long_command: Option<(Share<()>, Share<IpAddr>)>,
     pub(crate) authenticator: Authenticator,
 }
 
 impl Link {
     pub(crate) fn new(stream: TcpStream, in_capsule_bytes: u32) -> Self {
         let capsule_data_bytes = in_capsule_bytes.max(ADMIN_CAPSULE_DATA_BYTES);
+        socket::limit_unsent(&stream, ADMIN_SEND_BYTES);
         Self {
             stream,
             queue: Queue::new(Limits { capsule_data_bytes, transfer_bytes: TRANSFER_BYTES_MAX }),
@@ -74,7 +104,9 @@ impl Link {
             needs_input: true,
             spill: Vec::new(),
             out: Vec::new(),
+            long_answers: VecDeque::new(),
             fetching: VecDeque::new(),
+            long_command: None,
             authenticator: Authenticator::default(),
         }
     }
@@ -114,9 +146,11 @@ impl Link {
                 }
                 return Ok(Some(request));
             }
-            Some(Event::Data { bytes, .. }) => self.fetching[0].0.data.extend_from_slice(bytes),
+            Some(Event::Data { bytes, .. }) => {
+                self.fetching[0].request.data.extend_from_slice(bytes)
+            }
             Some(Event::DataEnd { intact, .. }) => {
-                let (request, _) = self.fetching.pop_front().expect("data was asked for");
+                let Fetch { request, .. } = self.fetching.pop_front().expect("data was asked for");
                 self.ask_for_first();
                 if intact {
                     return Ok(Some(request));
@@ -131,20 +165,66 @@ impl Link {
         if len > self.data_bytes_max {
             return self.answer(request.pending, Answer::Error(Status::INVALID_FIELD));
         }
-        self.fetching.push_back((request, len));
+        self.fetching.push_back(Fetch { request, len });
         if self.fetching.len() == 1 {
             self.ask_for_first();
         }
     }
 
     fn ask_for_first(&mut self) {
-        if let Some((request, len)) = self.fetching.front() {
-            self.queue.request_data(&request.pending, *len, &mut self.out);
+        self.long_command = None;
+        while let Some(Fetch { request, len }) = self.fetching.pop_front() {
+            if len <= ADMIN_SHORT_DATA_BYTES || self.begin_long_command() {
+                self.queue.request_data(&request.pending, len, &mut self.out);
+                return self.fetching.push_front(Fetch { request, len });
+            }
+            self.answer(request.pending, Answer::Error(Status::ABORT_REQUESTED));
         }
     }
 
+    /// False if there is no room for another.
+    fn begin_long_command(&mut self) -> bool {
+        let Ok(from) = self.stream.peer_addr() else { return false };
+        self.long_command = LONG_COMMANDS.take(()).zip(ADDRESS_LONG_COMMANDS.take(from.ip()));
+        self.long_command.is_some()
+    }
+
     pub(crate) fn answer(&mut self, pending: Pending, answer: Answer) {
-        answer.send(pending, &mut self.queue, &mut self.out);
+        match answer {
+            Answer::Data(bytes) if bytes.len() > ADMIN_SEND_BYTES => {
+                let zeros = [0; ADMIN_SEND_BYTES];
+                let last = bytes.chunks(ADMIN_SEND_BYTES).rposition(|it| !zeros.starts_with(it));
+                let len = bytes.len();
+                let end = last.map_or(0, |index| len.min((index + 1) * ADMIN_SEND_BYTES));
+                let before_zeros = bytes[..end].to_vec();
+                self.long_answers.push_back(LongAnswer { pending, before_zeros, len, sent: 0 });
+            }
+            answer => answer.send(pending, &mut self.queue, &mut self.out),
+        }
+    }
+
+    /// Puts the next piece of a long answer in `out`, and says whether there was one.
+    fn continue_long_answer(&mut self) -> bool {
+        let Some(mut answer) = self.long_answers.pop_front() else { return false };
+        let offset = answer.sent;
+        let len = ADMIN_SEND_BYTES.min(answer.len - offset);
+        answer.sent += len;
+        let is_last = answer.sent == answer.len;
+        self.queue.send_part(
+            &answer.pending,
+            Part { offset, len, is_last },
+            &mut self.out,
+            |out| match answer.before_zeros.get(offset..answer.sent) {
+                Some(bytes) => out.extend_from_slice(bytes),
+                None => out.extend_from_slice(&[0; ADMIN_SEND_BYTES][..len]),
+            },
+        );
+        if is_last {
+            self.queue.complete_sent(answer.pending, &mut self.out);
+        } else {
+            self.long_answers.push_front(answer);
+        }
+        true
     }
 
     /// Answers a fabrics command as [`Authenticator::handle`] does, and says whether the host has
@@ -175,7 +255,7 @@ impl Link {
     }
 
     pub(crate) async fn flush(&mut self) -> io::Result<()> {
-        while !self.out.is_empty() {
+        while !self.out.is_empty() || self.continue_long_answer() {
             let sent = self.stream.write(&self.out).await?;
             self.out.drain(..sent);
         }
@@ -192,6 +272,7 @@ impl Link {
         };
         // Whatever happens now, the connection is over.
         let _ = tokio::time::timeout(LINGER_TIME_MAX, linger).await;
+        socket::close(self.stream);
     }
 
     /// The socket, the queue and the bytes that the queue has not seen. Nothing may be pending.

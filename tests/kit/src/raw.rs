@@ -35,13 +35,17 @@ impl RawHost {
 
     /// The same, with digests.
     pub fn open_with(address: SocketAddr, digests: Digests) -> Self {
+        Self::open_queue(address, digests, 256)
+    }
+
+    fn open_queue(address: SocketAddr, digests: Digests, entries: u16) -> Self {
         let stream = TcpStream::connect(address).expect("the target listens");
         stream
             .set_nodelay(true)
             .and_then(|()| stream.set_read_timeout(Some(PATIENCE)))
             .expect("a socket takes options");
         let mut out = Vec::new();
-        let queue = Queue::new(digests, 256, &mut out);
+        let queue = Queue::new(digests, entries.into(), &mut out);
         let mut raw = Self {
             stream,
             queue,
@@ -58,7 +62,13 @@ impl RawHost {
 
     /// An admin queue with no Keep Alive timer, whose controller is enabled.
     pub fn admin(address: SocketAddr, subsystem: &str) -> Self {
+        Self::admin_of("nqn.test:host", address, subsystem)
+    }
+
+    /// The same, for the host of that name.
+    pub fn admin_of(host: &str, address: SocketAddr, subsystem: &str) -> Self {
         let mut raw = Self::open(address);
+        raw.host = host.into();
         assert_eq!(
             raw.connect(subsystem, Connect { queue_size: 31, ..Connect::default() }).status(),
             Status::SUCCESS
@@ -69,11 +79,26 @@ impl RawHost {
 
     /// An I/O queue of this admin queue's controller.
     pub fn io_queue(&self, subsystem: &str, queue_id: u16) -> Self {
-        let mut raw = Self::open(self.stream.peer_addr().expect("it is connected"));
+        self.io_queue_with(subsystem, queue_id, 256, Digests::default())
+    }
+
+    /// The same, with that many entries and with digests.
+    pub fn io_queue_with(
+        &self,
+        subsystem: &str,
+        queue_id: u16,
+        entries: u16,
+        digests: Digests,
+    ) -> Self {
+        let address = self.stream.peer_addr().expect("it is connected");
+        let mut raw = Self::open_queue(address, digests, entries);
         (raw.host, raw.controller_id) = (self.host.clone(), self.controller_id);
         assert_eq!(
-            raw.connect(subsystem, Connect { queue_id, queue_size: 255, ..Connect::default() })
-                .status(),
+            raw.connect(
+                subsystem,
+                Connect { queue_id, queue_size: entries - 1, ..Connect::default() }
+            )
+            .status(),
             Status::SUCCESS
         );
         raw

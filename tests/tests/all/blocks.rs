@@ -103,7 +103,12 @@ fn a_bad_command_gets_its_status_and_writes_nothing() {
         (Command::write(1, 1 << 55, 1), 512, Status::LBA_OUT_OF_RANGE),
         (Command::write(1, 0, 2), 512, Status::SGL_LENGTH_INVALID),
         (Command::write(1, 0, 1), 65_536, Status::SGL_LENGTH_INVALID),
-        (Command::write(1, 0, 4096), 2 << 20, Status::INVALID_FIELD),
+        (Command::write(1, 0, 4096), 2 << 20, Status::LBA_OUT_OF_RANGE),
+        (
+            Command::new(nvm::DATASET_MANAGEMENT, 1, [0, 4, 0, 0, 0, 0]),
+            2 << 20,
+            Status::INVALID_FIELD,
+        ),
         (Command::write(3, 0, 1), 512, Status::INVALID_NAMESPACE),
         (Command::write(2, 0, 1), 512, Status::WRITE_PROTECTED),
         (Command::on_blocks(nvm::WRITE_ZEROES, 2, 0, 1), 0, Status::WRITE_PROTECTED),

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags};
 
 use super::threads::DiskThreads;
-use super::{Bell, DiskOp, Driver, Event, RECEIVE_BYTES, Received, Token, entry};
+use super::{Bell, DiskOp, Driver, Event, RECEIVE_BYTES, Received, Token, entry, socket};
 use crate::buffer::{Batch, Buffer};
 use crate::storage::Disk;
 
@@ -32,6 +32,7 @@ pub(crate) struct Epoll {
     readable: VecDeque<usize>,
     reads_this_turn: usize,
     buffer: Option<Buffer>,
+    receive_bytes: usize,
     events: VecDeque<Event>,
     threads: DiskThreads,
 }
@@ -56,6 +57,7 @@ impl Epoll {
             readable: VecDeque::new(),
             reads_this_turn: 0,
             buffer: None,
+            receive_bytes: RECEIVE_BYTES,
             events: VecDeque::new(),
             threads: DiskThreads::new(bell),
         })
@@ -106,13 +108,14 @@ impl Epoll {
 
     fn read(&mut self, id: usize) -> Option<Event> {
         let mut buffer = self.buffer.take().unwrap_or_else(|| Buffer::new(RECEIVE_BYTES));
+        let room = self.receive_bytes;
         let socket = self.socket(id);
-        let len = match socket.stream.read(&mut buffer) {
+        let len = match socket.stream.read(&mut buffer[..room]) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => None,
             result => Some(result.unwrap_or(0)),
         };
         socket.wants_bytes = len.is_none();
-        socket.may_have_bytes = len.is_some_and(|len| len == RECEIVE_BYTES || socket.hung_up);
+        socket.may_have_bytes = len.is_some_and(|len| len == room || socket.hung_up);
         if let Some(len @ 1..) = len {
             return Some(Event::Received(id, Some(Received { buffer, len, id: 0 })));
         }
@@ -143,6 +146,7 @@ impl Driver for Epoll {
         if let Some(socket) = self.sockets[id].take() {
             // Closing is not enough while a forked child still shares the descriptor.
             let _ = epoll::delete(&self.epoll, &socket.stream);
+            socket::close(socket.stream);
         }
     }
 
@@ -173,6 +177,19 @@ impl Driver for Epoll {
 
     fn start(&mut self, token: Token, disk: &Arc<Disk>, op: DiskOp) {
         self.threads.start(token, Arc::clone(disk), op);
+    }
+
+    fn socket_bytes(&mut self, id: usize) -> usize {
+        socket::memory(&self.socket(id).stream).total()
+    }
+
+    fn limit_unsent(&mut self, id: usize, bytes: usize) {
+        socket::limit_unsent(&self.socket(id).stream, bytes);
+    }
+
+    #[inline]
+    fn limit_receives(&mut self, bytes: usize) {
+        self.receive_bytes = bytes.clamp(1, RECEIVE_BYTES);
     }
 
     fn wait(&mut self, at_most: Option<Duration>) -> io::Result<()> {

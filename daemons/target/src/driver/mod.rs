@@ -4,6 +4,7 @@
 //! worker is safe code and cannot touch what the kernel is using.
 
 mod epoll;
+pub(crate) mod socket;
 mod threads;
 mod uring;
 
@@ -22,7 +23,7 @@ use crate::buffer::{Batch, Buffer};
 use crate::storage::Disk;
 
 /// The most that one receive brings.
-const RECEIVE_BYTES: usize = 256 << 10;
+pub(crate) const RECEIVE_BYTES: usize = 256 << 10;
 /// The most parts that one system call sends.
 const SEND_PARTS_MAX: usize = 1024;
 
@@ -71,7 +72,7 @@ pub(crate) trait Driver {
     type Socket;
 
     fn attach(&mut self, id: usize, socket: Self::Socket) -> io::Result<()>;
-    /// Closes a socket that has nothing outstanding.
+    /// Closes a socket that has nothing outstanding, and drops what the host has left unread.
     fn detach(&mut self, id: usize);
     /// With [`Shutdown::Both`], whatever is outstanding on the socket ends soon.
     fn shut_down(&mut self, id: usize, how: Shutdown);
@@ -79,6 +80,14 @@ pub(crate) trait Driver {
     fn recycle(&mut self, received: Received);
     fn send(&mut self, id: usize, batch: Batch);
     fn start(&mut self, token: Token, disk: &Arc<Disk>, op: DiskOp);
+
+    /// The memory that the kernel holds for a socket, in both directions.
+    fn socket_bytes(&mut self, id: usize) -> usize;
+    /// Makes a send wait while the socket has `bytes` that it could not yet pass on.
+    fn limit_unsent(&mut self, id: usize, bytes: usize);
+    /// Makes every receive bring at most `bytes`, up to [`RECEIVE_BYTES`], even one that has begun.
+    /// The next few may still bring what was allowed before.
+    fn limit_receives(&mut self, bytes: usize);
 
     /// Gets all that was asked for under way, and waits until there may be an event.
     fn wait(&mut self, at_most: Option<Duration>) -> io::Result<()>;

@@ -26,7 +26,7 @@ use crate::subsystem::Grant;
 use crate::worker::{Handover, Message};
 
 const DEPTH: usize = 8;
-const IN_CAPSULE_BYTES: u32 = 2048;
+pub(super) const IN_CAPSULE_BYTES: u32 = 2048;
 
 static PUPPET: LazyLock<Arc<Function>> = LazyLock::new(|| {
     let meters = (0..8).map(|_| ChainMeter::default()).collect();
@@ -49,9 +49,9 @@ enum Sent {
     Flush(Floors),
 }
 
-struct Link {
-    wire: usize,
-    queue: Queue,
+pub(super) struct Link {
+    pub(super) wire: usize,
+    pub(super) queue: Queue,
     controller: Arc<Controller>,
     in_flight: BTreeMap<usize, Sent>,
 }
@@ -78,14 +78,19 @@ impl Host {
 
     pub(super) fn step(&mut self, target: &Target, model: &mut Model, busy: bool) {
         let Some(link) = &mut self.link else {
-            self.link = busy.then(|| connect(target, &mut self.rng));
+            if busy {
+                let (name, worker) =
+                    (format!("nqn.test:{}", self.own.start), self.rng.usize(..WORKERS));
+                self.link = Some(connect(target, &name, DEPTH, worker, &mut self.rng));
+            }
             return;
         };
         let (mut world, mut out) = (target.world.borrow_mut(), Vec::new());
-        assert!(
-            !world.wires[link.wire].closed_by_target,
-            "the target dropped a healthy connection"
-        );
+        if world.wires[link.wire].closed_by_target {
+            assert!(world.faults.may_shed(), "the target dropped a healthy connection");
+            drop(world);
+            return self.hang_up(target);
+        }
         let available = world.wires[link.wire].to_host.len();
         let len = world.portion(available);
         let mut arrived = vec![0; len];
@@ -125,10 +130,16 @@ impl Host {
     }
 }
 
-fn connect(target: &Target, rng: &mut Rng) -> Link {
+pub(super) fn connect(
+    target: &Target,
+    host: &str,
+    depth: usize,
+    worker: usize,
+    rng: &mut Rng,
+) -> Link {
     let (digests, mut greeting, mut answer) =
         (Digests { header: rng.bool(), data: rng.bool() }, Vec::new(), Vec::new());
-    let mut queue = Queue::new(digests, DEPTH, &mut greeting);
+    let mut queue = Queue::new(digests, depth, &mut greeting);
     let mut theirs = controller::Queue::new(controller::Limits {
         capsule_data_bytes: IN_CAPSULE_BYTES,
         transfer_bytes: 1 << 20,
@@ -137,14 +148,14 @@ fn connect(target: &Target, rng: &mut Rng) -> Link {
     assert_eq!(queue.next_completed(&mut &answer[..], &mut greeting), Ok(None));
     theirs.connected(&Connect {
         queue_id: 1,
-        queue_size: DEPTH as u16 - 1,
+        queue_size: depth as u16 - 1,
         no_flow_control: rng.bool(),
         ..Connect::default()
     });
     queue.set_capsule_data_bytes(IN_CAPSULE_BYTES);
 
     let peer = Peer {
-        host: "nqn.test:host".parse().unwrap(),
+        host: host.parse().unwrap(),
         host_id: [0; 16],
         listener: ([127, 0, 0, 1], 0).into(),
     };
@@ -169,7 +180,7 @@ fn connect(target: &Target, rng: &mut Rng) -> Link {
         barrier,
         tenancy: Box::new(()),
     };
-    target.post(rng.usize(..WORKERS), Message::Serve(Box::new(handover)));
+    target.post(worker, Message::Serve(Box::new(handover)));
     Link { wire, queue, controller, in_flight: BTreeMap::new() }
 }
 

@@ -1,7 +1,8 @@
 //! A deterministic simulation: the real workers and protocol, on a seeded network and disk.
 //!
 //! Connections are split anywhere, cut, and left half dead. Disk operations are slow, fail and
-//! overtake each other. Power is lost. A model says what each block may hold at every read and
+//! overtake each other. Memory runs short, so that commands go in pieces. Power is lost.
+//! A model says what each block may hold at every read and
 //! after every loss of power.
 //!
 //! `DOWNSTACK_SEEDS=0..10000 cargo test --release -p downstack-target simulation` runs other seeds,
@@ -10,6 +11,7 @@
 mod disk;
 mod host;
 mod model;
+mod pressure;
 mod world;
 
 use std::cell::RefCell;
@@ -59,9 +61,13 @@ impl Target {
         };
         let mut settings = config::Subsystem::new("nqn.test:simulated".parse().unwrap());
         settings.serial = Some("1".into());
+        let limits = world.borrow().faults.memory;
         let workers = (0..WORKERS).map(|index| {
             let (sender, mailbox) = mpsc::channel();
-            (Worker::new(index, SimulatedDriver::new(world, index), mailbox).unwrap(), sender)
+            (
+                Worker::new(index, SimulatedDriver::new(world, index), mailbox, limits).unwrap(),
+                sender,
+            )
         });
         let subsystem = Subsystem::new(Settings::new(settings, vec![Arc::new(namespace)]));
         Self { world: Rc::clone(world), subsystem, workers: workers.collect() }

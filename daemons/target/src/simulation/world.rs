@@ -16,9 +16,11 @@ use super::disk::{BLOCK_BYTES, Moment, SimulatedDisk, bytes_of, stamp_of};
 use crate::buffer::{Batch, Buffer};
 use crate::driver::{DiskOp, Driver, Event, Received, Token};
 use crate::storage::Disk;
+use crate::worker::MemoryLimits;
 
-const STEP: Duration = Duration::from_micros(500);
+pub(super) const STEP: Duration = Duration::from_micros(500);
 const RECEIVE_BYTES: usize = 32 << 10;
+const SCARCE_BYTES: usize = 128 << 10;
 
 /// Each seed has its own mixture. Chances are in thousandths.
 #[derive(Clone, Copy)]
@@ -28,6 +30,9 @@ pub(super) struct Faults {
     pub(super) failure_chance: u32,
     pub(super) stall_chance: u32,
     pub(super) crumb_chance: u32,
+    /// No operation on the disk takes effect or completes.
+    pub(super) disk_hangs: bool,
+    pub(super) memory: MemoryLimits,
 }
 
 impl Faults {
@@ -35,7 +40,39 @@ impl Faults {
         let mut one_of = |chances: [u32; 3]| chances[rng.usize(..3)];
         let (failure_chance, stall_chance, crumb_chance) =
             (one_of([0, 3, 40]), one_of([0, 20, 100]), one_of([0, 300, 800]));
-        Self { direct: rng.bool(), flushes_work: true, failure_chance, stall_chance, crumb_chance }
+        // Scaled down to the disk, so that commands go in pieces and memory runs short.
+        let memory = MemoryLimits {
+            worker: [SCARCE_BYTES, 1 << 20, 1 << 30][rng.usize(..3)],
+            connection_min: BLOCK_BYTES << rng.u32(..3),
+            connection_max: 8 << 10 << rng.u32(..4),
+            piece_max: 2 << 10 << rng.u32(..4),
+        };
+        Self {
+            direct: rng.bool(),
+            failure_chance,
+            stall_chance,
+            crumb_chance,
+            memory,
+            ..Self::none()
+        }
+    }
+
+    /// No faults, and the limits of a real worker.
+    pub(super) fn none() -> Self {
+        Self {
+            direct: true,
+            flushes_work: true,
+            failure_chance: 0,
+            stall_chance: 0,
+            crumb_chance: 0,
+            disk_hangs: false,
+            memory: MemoryLimits::for_one_of(WORKERS),
+        }
+    }
+
+    /// Whether a worker may have to close healthy connections for their memory.
+    pub(super) fn may_shed(&self) -> bool {
+        self.memory.worker == SCARCE_BYTES
     }
 }
 
@@ -105,6 +142,9 @@ impl World {
 
     pub(super) fn advance(&mut self) {
         self.step += 1;
+        if self.faults.disk_hangs {
+            return;
+        }
         let now = self.step;
         for mut operation in self.operations.extract_if(.., |it| it.due <= now).collect::<Vec<_>>()
         {
@@ -160,6 +200,7 @@ struct Socket {
     receiving: bool,
     sending: Option<(Batch, usize)>,
     shut: bool,
+    unsent_limit: usize,
 }
 
 pub(super) struct SimulatedDriver {
@@ -168,6 +209,7 @@ pub(super) struct SimulatedDriver {
     epoch: Instant,
     sockets: BTreeMap<usize, Socket>,
     buffers: Vec<Buffer>,
+    receive_bytes: usize,
 }
 
 impl SimulatedDriver {
@@ -178,6 +220,7 @@ impl SimulatedDriver {
             epoch: Instant::now(),
             sockets: BTreeMap::new(),
             buffers: Vec::new(),
+            receive_bytes: RECEIVE_BYTES,
         }
     }
 
@@ -193,7 +236,16 @@ impl Driver for SimulatedDriver {
     fn attach(&mut self, id: usize, wire: usize) -> io::Result<()> {
         assert!(
             self.sockets
-                .insert(id, Socket { wire, receiving: false, sending: None, shut: false })
+                .insert(
+                    id,
+                    Socket {
+                        wire,
+                        receiving: false,
+                        sending: None,
+                        shut: false,
+                        unsent_limit: usize::MAX
+                    }
+                )
                 .is_none()
         );
         Ok(())
@@ -237,13 +289,26 @@ impl Driver for SimulatedDriver {
         });
     }
 
+    /// What is on its way to the target counts as being in the network.
+    fn socket_bytes(&mut self, id: usize) -> usize {
+        self.world.borrow().wires[self.sockets[&id].wire].to_host.len()
+    }
+
+    fn limit_unsent(&mut self, id: usize, bytes: usize) {
+        self.socket(id).unsent_limit = bytes;
+    }
+
+    fn limit_receives(&mut self, bytes: usize) {
+        self.receive_bytes = bytes;
+    }
+
     fn wait(&mut self, _: Option<Duration>) -> io::Result<()> {
         let world = &mut *self.world.borrow_mut();
         for (&id, socket) in &mut self.sockets {
             let ended =
                 socket.shut || world.wires[socket.wire].ends_at.is_some_and(|at| at <= world.step);
-            let len =
-                if ended { 0 } else { world.portion(world.wires[socket.wire].to_target.len()) };
+            let available = world.wires[socket.wire].to_target.len().min(self.receive_bytes);
+            let len = if ended { 0 } else { world.portion(available) };
             if socket.receiving && (ended || len > 0) {
                 socket.receiving = false;
                 let received = (!ended).then(|| {
@@ -259,7 +324,9 @@ impl Driver for SimulatedDriver {
                 world.events[self.worker].push_back(Event::Received(id, received));
             }
             if let Some((batch, sent)) = &mut socket.sending {
-                let mut room = if ended { 0 } else { world.portion(usize::MAX) };
+                let free =
+                    socket.unsent_limit.saturating_sub(world.wires[socket.wire].to_host.len());
+                let mut room = if ended { 0 } else { world.portion(free) };
                 let already = *sent;
                 for part in batch.parts(already) {
                     let part = &part[..room.min(part.len())];

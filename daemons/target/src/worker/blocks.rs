@@ -60,10 +60,10 @@ fn range_of(command: &Command, namespace: &Namespace) -> Result<Range<u64>, Stat
     namespace.range(first, count).ok_or(Status::LBA_OUT_OF_RANGE)
 }
 
-/// The first byte that a checked Read, Write or Write Zeroes names.
+/// The first byte that a checked Read or Write has still to move.
 #[inline]
 fn offset_of(task: &Task) -> u64 {
-    task.command.blocks().0 * u64::from(task.namespace().block_bytes)
+    task.command.blocks().0 * u64::from(task.namespace().block_bytes) + task.done as u64
 }
 
 fn dataset_bytes(command: &Command) -> usize {
@@ -89,8 +89,8 @@ impl Connection {
         match task.command.opcode() {
             nvm::READ if self.may_go(Wait::Outbound, cx) => self.read_now(task, cx),
             nvm::READ => self.wait(task, Wait::Outbound),
-            nvm::WRITE if self.write_to_memory(&task, data, cx) => {
-                self.finish(task, Status::SUCCESS)
+            nvm::WRITE if self.write_to_memory(&task, data) => {
+                self.written_to_memory(task, data.len(), cx);
             }
             nvm::WRITE => {
                 let mut buffer = cx.pool.take(data.len());
@@ -117,7 +117,7 @@ impl Connection {
         }
     }
 
-    /// Carries out a command whose data has come through an R2T.
+    /// Carries out a command whose data, or a piece of a Write's, has come through an R2T.
     pub(super) fn data_arrived<D: Driver>(
         &mut self,
         mut task: Task,
@@ -131,8 +131,8 @@ impl Connection {
             self.finish(task, status);
         } else if task.command.opcode() != nvm::WRITE {
             self.execute(task, &buffer, cx);
-        } else if self.write_to_memory(&task, &buffer, cx) {
-            self.finish(task, Status::SUCCESS);
+        } else if self.write_to_memory(&task, &buffer) {
+            self.written_to_memory(task, buffer.len(), cx);
         } else {
             return self.write(DiskOp::Write { offset: offset_of(&task), buffer }, task, cx);
         }
@@ -152,16 +152,15 @@ impl Connection {
             return self.read_pieces(task, cx);
         }
         let offset = offset_of(&task);
-        let disk = &task.view.namespaces[task.namespace].disk;
-        if let Backing::Memory(memory) = &disk.backing {
-            count_read(disk, task.len, cx);
-            self.tally.note(&task, true);
+        let len = self.next_piece_bytes(&task, cx);
+        if let Backing::Memory(memory) = &task.namespace().disk.backing {
             // The digest is of this copy, so it holds whatever is written meanwhile.
-            self.queue.complete_with_data(task.pending, task.len, &mut self.outbox.bytes, |out| {
-                memory.read(offset..offset + task.len as u64, |part| out.extend_from_slice(part));
+            self.queue.send_part(&task.pending, task.part(len), &mut self.outbox.bytes, |out| {
+                memory.read(offset..offset + len as u64, |part| out.extend_from_slice(part));
             });
+            self.piece_sent(task, len, cx);
         } else {
-            let buffer = cx.pool.take(task.len);
+            let buffer = cx.pool.take(len);
             self.outbound_bytes += buffer.capacity();
             self.start(&task, 0, DiskOp::Read { offset, buffer }, cx);
             self.put(task);
@@ -170,13 +169,12 @@ impl Connection {
 
     /// Does a Write on the spot, if it is to memory and need not wait.
     #[inline]
-    fn write_to_memory<D>(&mut self, task: &Task, data: &[u8], cx: &Context<D>) -> bool {
+    fn write_to_memory(&mut self, task: &Task, data: &[u8]) -> bool {
         let disk = &task.namespace().disk;
         let Backing::Memory(memory) = &disk.backing else { return false };
         let may_go = self.may_write(disk);
         if may_go {
             memory.write(offset_of(task), data);
-            count_write(disk, data.len(), cx);
         }
         may_go
     }
@@ -184,6 +182,8 @@ impl Connection {
     #[inline]
     fn write<D: Driver>(&mut self, op: DiskOp, mut task: Task, cx: &mut Context<D>) {
         (task.write, task.number) = (Some(op), Some(cx.order.begin()));
+        self.writing += 1;
+        self.inbound_bytes += task.ranges_bytes();
         self.write_now(task, cx);
     }
 
@@ -263,17 +263,13 @@ impl Connection {
             DiskOp::Read { buffer, .. } => {
                 self.outbound_bytes -= buffer.capacity();
                 if status.is_success() && self.is_serving() {
-                    count_read(disk, buffer.len(), cx);
-                    self.tally.note(&task, true);
-                    let before =
-                        self.queue.complete_around(task.pending, &buffer, &mut self.outbox.bytes);
-                    return self.outbox.attach(before, buffer);
+                    return self.send_from_disk(task, buffer, cx);
                 }
                 cx.pool.give(buffer);
             }
             DiskOp::Write { buffer, .. } => {
                 if status.is_success() {
-                    count_write(disk, buffer.len(), cx);
+                    task.note_written(buffer.len(), cx);
                 }
                 self.release_inbound(buffer, cx);
             }
@@ -285,6 +281,7 @@ impl Connection {
         match status.is_success() {
             _ if !self.is_serving() => self.abandon(task, cx),
             true if was_sync => self.synced(task, cx),
+            true if task.has_more_to_write() => self.wait_first(task, Wait::Inbound),
             true if durable => self.sync(task, cx),
             _ => self.finish(task, status),
         }
@@ -298,7 +295,7 @@ pub(super) fn count_read<D>(disk: &Disk, bytes: usize, cx: &Context<D>) {
 }
 
 #[inline]
-fn count_write<D>(disk: &Disk, bytes: usize, cx: &Context<D>) {
+pub(super) fn count_write<D>(disk: &Disk, bytes: usize, cx: &Context<D>) {
     disk.counters(cx.index).writes.add(1);
     disk.counters(cx.index).bytes_written.add(bytes);
 }

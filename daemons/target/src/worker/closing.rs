@@ -8,7 +8,11 @@ use super::Context;
 use super::connection::Connection;
 use super::task::Task;
 use crate::driver::{DiskOp, Driver};
-use crate::limits::{LINGER_TIME_MAX, STALL_TIME_MAX};
+use crate::limits::{IDLE_TIME, LINGER_TIME_MAX, STALL_TIME_MAX};
+
+/// A stall is counted in the worker's sweeps and not by the clock. However long the target itself
+/// was paused, that is one sweep, and the data that is waiting in the socket is read after it.
+const STALL_SWEEPS_MAX: u32 = (STALL_TIME_MAX.as_millis() / IDLE_TIME.as_millis()) as u32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -26,14 +30,34 @@ pub(super) enum Phase {
 
 impl Connection {
     /// Closes a connection that is late with the data it was asked for, and says whether it did.
+    /// Call it once for each sweep.
     pub(super) fn close_if_stalled<D: Driver>(&mut self, cx: &mut Context<D>) -> bool {
-        let stalled = self.awaits_data() && cx.now >= self.data_awaited_since + STALL_TIME_MAX;
+        // A host cannot be late with what is not being read.
+        if self.awaits_data() && self.receiving {
+            self.sweeps_awaited += 1;
+        }
+        let stalled = self.awaits_data() && self.sweeps_awaited > STALL_SWEEPS_MAX;
         if stalled {
             let host = &self.membership.controller.peer.host;
             tracing::warn!(%host, "closing a connection: it sent no command's data for {STALL_TIME_MAX:?}");
             self.close(cx);
         }
         stalled
+    }
+
+    /// Ends a connection whose host sends ever more commands while it reads nothing.
+    ///
+    /// No command that has come since the outstanding send began can have been answered, so a host
+    /// that keeps to its queue's depth has sent at most that many. nvmet puts up with twice as many.
+    #[inline]
+    pub(super) fn linger_if_overrun<D: Driver>(&mut self, cx: &mut Context<D>) {
+        let unanswered = self.queue.admitted() - self.admitted_at_send;
+        if unanswered > 2 * self.queue.depth() as u64 && self.sending.is_some() && self.is_serving()
+        {
+            let host = &self.membership.controller.peer.host;
+            tracing::warn!(%host, "closing a connection: it sent more commands than its queue holds");
+            self.linger(cx);
+        }
     }
 
     pub(super) fn linger<D: Driver>(&mut self, cx: &mut Context<D>) {
@@ -89,7 +113,7 @@ impl Connection {
         {
             task.namespace().disk.abandoned_writes.fetch_add(1, Ordering::AcqRel);
         }
-        (self.phase, self.data_awaited) = (phase, 0);
+        (self.phase, self.awaited_bytes) = (phase, 0);
     }
 
     /// Gives back all that a task holds, and leaves its command unanswered.

@@ -1,19 +1,17 @@
 //! One I/O queue: its bytes in and out, and the commands that it has pending.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
 
-use downstack_nvme::auth::Failure;
 use downstack_nvme::controller::{Event as QueueEvent, Pending, Queue, Transfer};
-use downstack_nvme::{Command, Nqn, Status};
+use downstack_nvme::{Command, Status};
 
 use super::Context;
 use super::closing::Phase;
 use super::lookahead::Lookahead;
+use super::memory::Memory;
 use super::order::Barrier;
 use super::pushdown::ChainSlot;
 use super::tally::Tally;
@@ -22,7 +20,7 @@ use crate::authentication::Authenticator;
 use crate::buffer::{Batch, Buffer};
 use crate::controller::Membership;
 use crate::driver::{DiskOp, Driver, Event, Token};
-use crate::limits::{SEND_FUEL, TURN_FUEL, UNSENT_BYTES_MAX};
+use crate::limits::{SEND_FUEL, TURN_FUEL};
 use crate::storage::{Disk, DiskKey};
 
 /// When a connection next needs a visit.
@@ -38,12 +36,12 @@ pub(super) enum Next {
 pub(super) struct Connection {
     pub(super) id: usize,
     pub(super) queue: Queue,
-    spill: Vec<u8>,
+    pub(super) spill: Vec<u8>,
     pub(super) membership: Membership,
     pub(super) view: LocalView,
     epoch: u64,
     pub(super) phase: Phase,
-    authenticator: Authenticator,
+    pub(super) authenticator: Authenticator,
     _tenancy: Box<dyn Send>,
 
     /// Both by slot, and as long as the highest slot that has been used.
@@ -51,19 +49,22 @@ pub(super) struct Connection {
     pub(super) chains: Vec<ChainSlot>,
     pub(super) waiting: [VecDeque<usize>; 5],
     barrier: Option<Arc<Barrier>>,
-    /// How many R2Ts are unanswered, and when the last was answered or the first was sent.
-    pub(super) data_awaited: usize,
-    pub(super) data_awaited_since: Instant,
+    /// How many of its tasks have a write number.
+    pub(super) writing: usize,
+    /// Bytes in the buffers of R2Ts that are unanswered.
+    pub(super) awaited_bytes: usize,
+    /// The sweeps since one was last answered, or since the first was sent.
+    pub(super) sweeps_awaited: u32,
 
     pub(super) tally: Tally,
     pub(super) outbox: Batch,
-    spare: Batch,
+    pub(super) spare: Batch,
     /// What the send that is outstanding holds.
-    sending: Option<usize>,
-    /// What it held at the end of its last turn, and what all its host's connections here did.
-    held: usize,
-    host_held: Rc<Cell<usize>>,
-    receiving: bool,
+    pub(super) sending: Option<usize>,
+    /// How many commands had come when the last send began.
+    pub(super) admitted_at_send: u64,
+    pub(super) memory: Memory,
+    pub(super) receiving: bool,
     disk_ops: usize,
     /// Bytes in buffers for data from the host, and for data from the disk.
     pub(super) inbound_bytes: usize,
@@ -73,18 +74,19 @@ pub(super) struct Connection {
     /// And in the turns since its last send.
     unsent_fuel: u64,
     listed: bool,
-    active: bool,
+    pub(super) active: bool,
 }
 
 impl Connection {
     pub(super) fn new(
         id: usize,
-        queue: Queue,
+        mut queue: Queue,
         membership: Membership,
         barrier: Arc<Barrier>,
-        host_held: Rc<Cell<usize>>,
+        memory: Memory,
         tenancy: Box<dyn Send>,
     ) -> Self {
+        queue.allow_long_transfers();
         Self {
             id,
             queue,
@@ -100,14 +102,15 @@ impl Connection {
             chains: Vec::new(),
             waiting: Default::default(),
             barrier: Some(barrier),
-            data_awaited: 0,
-            data_awaited_since: Instant::now(),
+            writing: 0,
+            awaited_bytes: 0,
+            sweeps_awaited: 0,
             tally: Tally::default(),
             outbox: Batch::default(),
             spare: Batch::default(),
             sending: None,
-            held: 0,
-            host_held,
+            admitted_at_send: 0,
+            memory,
             receiving: false,
             disk_ops: 0,
             inbound_bytes: 0,
@@ -137,6 +140,7 @@ impl Connection {
             Event::Sent(_, mut batch, whole) => {
                 batch.clear(&mut cx.pool);
                 (self.spare, self.sending) = (batch, None);
+                self.note_sent(cx);
                 if !whole {
                     self.close(cx);
                 }
@@ -181,12 +185,14 @@ impl Connection {
                 // Nothing is done about it and nothing is said, so the host will send it again.
                 Ok(Some(QueueEvent::Command(..))) => {}
                 Ok(Some(QueueEvent::Data { slot, offset, bytes })) => {
-                    let buffer = self.task(slot).buffer.as_mut().expect("data was asked for");
-                    buffer[offset..][..bytes.len()].copy_from_slice(bytes);
+                    let task = self.task(slot);
+                    let buffer = task.buffer.as_mut().expect("data was asked for");
+                    buffer[offset - task.done..][..bytes.len()].copy_from_slice(bytes);
                 }
                 Ok(Some(QueueEvent::DataEnd { slot, intact })) => {
-                    (self.data_awaited, self.data_awaited_since) = (self.data_awaited - 1, cx.now);
                     let task = self.take(slot);
+                    self.awaited_bytes -= task.buffer.as_ref().map_or(0, Buffer::capacity);
+                    self.sweeps_awaited = 0;
                     self.data_arrived(task, intact, cx);
                 }
                 Err(error) => {
@@ -197,6 +203,8 @@ impl Connection {
             }
         }
         self.spill = spill;
+        self.linger_if_overrun(cx);
+        self.account(cx);
     }
 
     #[inline]
@@ -229,6 +237,7 @@ impl Connection {
             view,
             namespace,
             len,
+            done: 0,
             buffer: None,
             write: None,
             number: None,
@@ -239,47 +248,6 @@ impl Connection {
             Transfer::AtHost(_) if self.may_go(Wait::Inbound, cx) => self.request_data(task, cx),
             Transfer::AtHost(_) => self.wait(task, Wait::Inbound),
         }
-    }
-
-    /// Linux authenticates every queue again when it is given a new secret.
-    #[cold]
-    fn reauthenticate<D: Driver>(
-        &mut self,
-        pending: Pending,
-        command: Command,
-        transfer: Transfer<'_>,
-        cx: &mut Context<D>,
-    ) {
-        let (data, room) = match transfer {
-            Transfer::Here(data) => (data, 0),
-            Transfer::ToHost(room) => (&[][..], room as usize),
-            Transfer::AtHost(_) => {
-                return self.complete(pending, command, Status::SGL_TYPE_INVALID);
-            }
-        };
-        let controller = &self.membership.controller;
-        let (answer, outcome) = self.authenticator.handle(
-            &controller.peer,
-            &controller.subsystem,
-            &command,
-            data,
-            room,
-            cx.now,
-        );
-        answer.send(pending, &mut self.queue, &mut self.outbox.bytes);
-        if outcome == Some(Err(Failure::Mismatch)) {
-            self.linger(cx);
-        }
-    }
-
-    fn request_data<D: Driver>(&mut self, mut task: Task, cx: &mut Context<D>) {
-        self.inbound_bytes += task.buffer.insert(cx.pool.take(task.len)).capacity();
-        if !self.awaits_data() {
-            self.data_awaited_since = cx.now;
-        }
-        self.data_awaited += 1;
-        self.queue.request_data(&task.pending, task.len as u32, &mut self.outbox.bytes);
-        self.put(task);
     }
 
     /// Whether a new task can skip that line.
@@ -296,7 +264,7 @@ impl Connection {
 
     #[inline]
     pub(super) fn is_free<D>(&self, wait: Wait, cx: &Context<D>) -> bool {
-        let has_room = |held| cx.has_room(held, self.host_held.get());
+        let has_room = |held| cx.budget.has_room(&self.memory.account, held);
         match wait {
             Wait::Inbound => has_room(self.inbound_bytes),
             Wait::Outbound => has_room(self.outbound_bytes + self.unsent_bytes()),
@@ -320,7 +288,7 @@ impl Connection {
     }
 
     pub(super) fn awaits_data(&self) -> bool {
-        self.data_awaited > 0
+        self.awaited_bytes > 0
     }
 
     #[inline]
@@ -389,13 +357,10 @@ impl Connection {
         if self.phase != Phase::Open {
             self.wind_down(cx);
         }
-        let held = self.inbound_bytes + self.outbound_bytes + self.unsent_bytes();
-        let before = std::mem::replace(&mut self.held, held);
-        cx.held_bytes = cx.held_bytes + held - before;
-        self.host_held.set(self.host_held.get() + held - before);
         if self.phase != Phase::Closed {
             self.move_bytes(cx);
         }
+        self.account(cx);
 
         let waits = |wait: Wait| !self.waiting[wait as usize].is_empty();
         let can_go = |wait: Wait| self.can_go(wait, cx);
@@ -443,10 +408,12 @@ impl Connection {
             // Pieces help only a disk. Among others, each piece would wait for all of their work.
             batch.in_pieces = cx.is_alone && batch.has_attachments();
             self.sending = Some(batch.held_bytes());
+            self.admitted_at_send = self.queue.admitted();
+            self.note_sending(&batch, cx);
             cx.driver.send(self.id, batch);
         }
         // Commands that come while it gathers are taken in together, with the send.
-        if !self.receiving && !gathers && self.unsent_bytes() < UNSENT_BYTES_MAX {
+        if !self.receiving && !gathers && self.may_receive(cx) {
             self.receiving = true;
             cx.driver.receive(self.id);
         }
@@ -463,6 +430,8 @@ impl Connection {
         if let Some(number) = task.number.take() {
             let disk = &task.namespace().disk;
             cx.order.end(disk.key(), number);
+            self.writing -= 1;
+            self.inbound_bytes -= task.ranges_bytes();
             if !self.is_serving() {
                 disk.abandoned_writes.fetch_sub(1, Ordering::Release);
             }
@@ -472,20 +441,7 @@ impl Connection {
     /// The disk of each write that has its data and has not ended.
     pub(super) fn writes(&self) -> impl Iterator<Item = DiskKey> {
         let writes = self.tasks.iter().flatten().filter(|task| task.number.is_some());
-        writes.map(|task| task.namespace().disk.key())
-    }
-
-    /// The count of what `host` holds, if this is one of its connections.
-    pub(super) fn held_by(&self, host: &Nqn) -> Option<Rc<Cell<usize>>> {
-        (self.membership.controller.peer.host == *host).then(|| Rc::clone(&self.host_held))
-    }
-
-    /// Says whether it has been active since the last call, and frees its memory if not.
-    pub(super) fn release_if_idle(&mut self) -> bool {
-        let active = std::mem::take(&mut self.active) || self.awaits_data();
-        if !active && self.queue.pending() == 0 && self.outbox.is_empty() {
-            (self.outbox, self.spare, self.tasks, self.chains) = Default::default();
-        }
-        active
+        // Every new connection asks this of all the others, so no table is searched in vain.
+        writes.take(self.writing).map(|task| task.namespace().disk.key())
     }
 }

@@ -5,12 +5,16 @@
 //! allocates once its buffers have grown to the load.
 
 mod blocks;
+mod budget;
 mod closing;
 mod connection;
 mod kernel;
 mod lookahead;
+mod memory;
 mod order;
+mod pieces;
 mod pushdown;
+mod reauthenticate;
 mod tally;
 mod task;
 mod threads;
@@ -23,6 +27,8 @@ use downstack_chain::Runner;
 use downstack_nvme::controller::Queue;
 use slab::Slab;
 
+use self::budget::Budget;
+pub(crate) use self::budget::MemoryLimits;
 use self::connection::{Connection, Next};
 pub(crate) use self::order::Barrier;
 use self::order::WriteOrder;
@@ -30,7 +36,7 @@ pub(crate) use self::threads::Workers;
 use crate::buffer::Pool;
 use crate::controller::Membership;
 use crate::driver::{Driver, Event};
-use crate::limits::{CONNECTION_BYTES_MAX, HOST_BYTES_FAIR, IDLE_TIME, WORKER_BYTES_MAX};
+use crate::limits::IDLE_TIME;
 
 /// How often a connection looks again when it waits for another worker, or for time to pass.
 const RETRY_TIME: Duration = Duration::from_millis(1);
@@ -71,19 +77,7 @@ struct Context<D> {
     now: Instant,
     /// Whether this turn visits only one connection.
     is_alone: bool,
-    /// What all the connections held at the end of their last turns.
-    held_bytes: usize,
-}
-
-impl<D> Context<D> {
-    /// Whether a connection that holds `held` bytes for one direction may take more, when its host
-    /// holds `host_held` on this worker. Under pressure, the hosts that hold most give way first.
-    #[inline]
-    fn has_room(&self, held: usize, host_held: usize) -> bool {
-        let most =
-            if host_held < HOST_BYTES_FAIR { WORKER_BYTES_MAX } else { WORKER_BYTES_MAX / 2 };
-        held == 0 || (held < CONNECTION_BYTES_MAX && self.held_bytes < most)
-    }
+    budget: Budget,
 }
 
 pub(crate) struct Worker<D: Driver> {
@@ -104,6 +98,7 @@ impl<D: Driver> Worker<D> {
         index: usize,
         driver: D,
         mailbox: mpsc::Receiver<Message<D::Socket>>,
+        limits: MemoryLimits,
     ) -> io::Result<Self> {
         let context = Context {
             index,
@@ -113,7 +108,7 @@ impl<D: Driver> Worker<D> {
             pool: Pool::default(),
             runner: Runner::new()?,
             order: WriteOrder::default(),
-            held_bytes: 0,
+            budget: Budget::new(limits),
         };
         let (connections, listed) = Default::default();
         Ok(Self {
@@ -134,12 +129,16 @@ impl<D: Driver> Worker<D> {
             _ if !self.listed[0].is_empty() => Some(RETRY_TIME),
             at => at.map(|at| at.saturating_duration_since(self.context.now)),
         };
+        self.context.driver.limit_receives(self.context.budget.receive_bytes());
         self.context.driver.wait(timeout)?;
         self.context.now = self.context.driver.now();
         while let Some(event) = self.context.driver.next_event() {
             self.handle(event);
         }
         self.visit_listed();
+        if self.context.budget.is_exceeded() {
+            self.shed();
+        }
         if self.sweep_at.is_some_and(|at| at <= self.context.now) {
             self.sweep();
         }
@@ -180,7 +179,7 @@ impl<D: Driver> Worker<D> {
                     self.list(id);
                 }
                 Next::Gone => {
-                    self.connections.remove(id);
+                    self.connections.remove(id).leave(&mut self.context);
                     self.context.driver.detach(id);
                 }
             }
@@ -222,11 +221,9 @@ impl<D: Driver> Worker<D> {
         if let Err(error) = self.context.driver.attach(id, socket) {
             return tracing::warn!(%error, "cannot take over a connection");
         }
-        let host = &membership.controller.peer.host;
-        let host_held =
-            self.connections.iter().find_map(|(_, it)| it.held_by(host)).unwrap_or_default();
-        self.connections
-            .insert(Connection::new(id, queue, membership, barrier, host_held, tenancy));
+        let account = self.context.budget.open_account(&membership.controller.peer.host);
+        let memory = memory::Memory::new(account, self.context.now);
+        self.connections.insert(Connection::new(id, queue, membership, barrier, memory, tenancy));
         self.connections[id].consume(&unread, &mut self.context);
         self.list(id);
     }
@@ -234,7 +231,8 @@ impl<D: Driver> Worker<D> {
     /// Closes stalled connections. Releases the buffers of idle ones, and the worker's own once they all are.
     fn sweep(&mut self) {
         self.for_each(|connection, context| connection.close_if_stalled(context));
-        let active = self.connections.iter_mut().map(|(_, it)| it.release_if_idle());
+        let active =
+            self.connections.iter_mut().map(|(_, it)| it.release_if_idle(&mut self.context));
         let any_active = active.fold(false, |any, active| any | active);
         self.sweep_at = any_active.then_some(self.context.now + IDLE_TIME);
         if !any_active {
@@ -243,9 +241,21 @@ impl<D: Driver> Worker<D> {
         }
     }
 
+    /// The bytes that count against its budget.
+    #[cfg(test)]
+    pub(crate) fn budgeted_bytes(&self) -> usize {
+        self.context.budget.held()
+    }
+
+    /// The bytes in the buffers that are in use.
+    #[cfg(test)]
+    pub(crate) fn buffer_bytes(&self) -> usize {
+        self.context.pool.lent_bytes()
+    }
+
     /// The connections and the bytes that it holds.
     #[cfg(test)]
     pub(crate) fn holdings(&self) -> (usize, usize) {
-        (self.connections.len(), self.context.pool.lent_bytes() + self.context.held_bytes)
+        (self.connections.len(), self.buffer_bytes() + self.budgeted_bytes())
     }
 }

@@ -36,6 +36,8 @@ pub(super) struct ChainSlot {
     pub(super) blocks: Vec<Option<Buffer>>,
     reading: usize,
     failure: Option<Status>,
+    /// The memory that the connection has counted for `chain`, `files` and `blocks` themselves.
+    counted_bytes: usize,
 }
 
 /// One of a request's files, in the view that the request began under.
@@ -126,6 +128,18 @@ impl Connection {
             Ok(false) if !is_in_memory(&task) => self.read_pieces_when_there_is_room(task, cx),
             Ok(_) => self.step_in_turn(task, cx),
         }
+        self.count_chain(slot);
+    }
+
+    /// Counts what the slot's chain has grown to, which it keeps for the slot's next command.
+    #[inline]
+    fn count_chain(&mut self, slot: usize) {
+        let state = &mut self.chains[slot];
+        let bytes = state.chain.heap_bytes()
+            + state.files.capacity() * size_of::<File>()
+            + state.blocks.capacity() * size_of::<Option<Buffer>>();
+        let before = std::mem::replace(&mut state.counted_bytes, bytes);
+        self.memory.chain_bytes = self.memory.chain_bytes + bytes - before;
     }
 
     #[inline]
@@ -262,12 +276,14 @@ impl Connection {
         self.release_chain(slot, cx);
     }
 
+    /// Call it after each step.
     #[inline]
     fn release_blocks<D>(&mut self, slot: usize, cx: &mut Context<D>) {
         for buffer in self.chains[slot].blocks.drain(..).flatten() {
             self.outbound_bytes -= buffer.capacity();
             cx.pool.give(buffer);
         }
+        self.count_chain(slot);
     }
 
     /// Gives back what the slot's chain holds, if it has one.

@@ -1,10 +1,12 @@
 //! A command between its arrival and its completion.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
 use downstack_nvme::Command;
+use downstack_nvme::command::nvm;
 use downstack_nvme::controller::Pending;
 
 use super::order::WriteNumber;
@@ -28,7 +30,9 @@ pub(super) struct Task {
     pub(super) namespace: usize,
     /// The length of its data.
     pub(super) len: usize,
-    /// Its data, while that arrives.
+    /// How much of a Read's or a Write's data has been read or written.
+    pub(super) done: usize,
+    /// Its data, or the next piece of it, while that arrives.
     pub(super) buffer: Option<Buffer>,
     /// A write that waits for its turn.
     pub(super) write: Option<DiskOp>,
@@ -37,6 +41,17 @@ pub(super) struct Task {
 }
 
 impl Task {
+    /// The most memory that the ranges of a discard take; zero for any other command.
+    #[inline]
+    pub(super) fn ranges_bytes(&self) -> usize {
+        const RANGES_BYTES_MAX: usize = 256 * size_of::<Range<u64>>();
+        if self.command.opcode() == nvm::DATASET_MANAGEMENT {
+            self.len.min(RANGES_BYTES_MAX)
+        } else {
+            0
+        }
+    }
+
     #[inline]
     pub(super) fn namespace(&self) -> &Namespace {
         &self.view.namespaces[self.namespace]

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use downstack_control::target::Driver as Kind;
 use parking_lot::Mutex;
 
-use super::{Barrier, Handover, Message, Worker};
+use super::{Barrier, Handover, MemoryLimits, Message, Worker};
 use crate::driver::{Bell, Driver, Epoll, Uring};
 
 /// Compiled functions run on this stack too.
@@ -73,7 +73,10 @@ impl Workers {
             let thread = std::thread::Builder::new().name(format!("worker-{index}"));
             thread.stack_size(STACK_BYTES).spawn(move || {
                 let _alive: mpsc::Sender<()> = alive;
-                match new_driver(bell).and_then(|driver| Worker::new(index, driver, mailbox)) {
+                let limits = MemoryLimits::for_one_of(count);
+                match new_driver(bell)
+                    .and_then(|driver| Worker::new(index, driver, mailbox, limits))
+                {
                     Ok(worker) => {
                         drop(report);
                         run(worker);

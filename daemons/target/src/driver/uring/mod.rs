@@ -22,7 +22,9 @@ use slab::Slab;
 
 use self::provided::Provided;
 use super::threads::DiskThreads;
-use super::{Bell, DiskOp, Driver, Event, RECEIVE_BYTES, Received, SEND_PARTS_MAX, Token, entry};
+use super::{
+    Bell, DiskOp, Driver, Event, RECEIVE_BYTES, Received, SEND_PARTS_MAX, Token, entry, socket,
+};
 use crate::buffer::Batch;
 use crate::limits::SPIN_TIME_MAX;
 use crate::storage::{Backing, Disk};
@@ -67,6 +69,7 @@ pub(crate) struct Uring {
 /// Boxed, because the kernel is given the address of `message`.
 struct Socket {
     stream: TcpStream,
+    receiving: bool,
     has_more: bool,
     batch: Batch,
     sent: usize,
@@ -291,7 +294,9 @@ impl Uring {
         let buffer =
             cqueue::buffer_select(flags).map(|it| self.provided.take(it, result.unwrap_or(0)));
         let starved = result == Err(libc::ENOBUFS);
-        self.socket(id).has_more = starved || cqueue::sock_nonempty(flags);
+        let socket = self.socket(id);
+        socket.receiving = false;
+        socket.has_more = starved || cqueue::sock_nonempty(flags);
         match buffer {
             Some(received) if received.len > 0 => return Some(Event::Received(id, Some(received))),
             Some(unused) => self.recycle(unused),
@@ -308,6 +313,11 @@ impl Uring {
     fn disk_done(&mut self, index: usize, result: Result<usize, i32>) -> Option<Event> {
         let work = &mut self.disk_ops[index];
         let result = match (result, &work.op) {
+            // Stopping the process interrupts the kernel's helper threads too.
+            (Err(libc::EINTR), _) => {
+                self.go_on_with_disk(index);
+                return None;
+            }
             (Err(errno), _) => Err(io::Error::from_raw_os_error(errno)),
             (Ok(len), DiskOp::Read { buffer, .. } | DiskOp::Write { buffer, .. })
                 if work.done + len < buffer.len() =>
@@ -335,20 +345,26 @@ impl Driver for Uring {
         let message = unsafe { std::mem::zeroed() };
         let socket = Socket {
             stream,
+            receiving: false,
             has_more: true,
             batch: Batch::default(),
             sent: 0,
             parts: Vec::new(),
             message,
         };
-        let replaced = entry(&mut self.sockets, id).replace(Box::new(socket));
-        assert!(replaced.is_none(), "socket {id} is attached twice");
+        let place = entry(&mut self.sockets, id);
+        // Checked first, since the kernel may be reading from a socket that is there.
+        assert!(place.is_none(), "socket {id} is attached twice");
+        *place = Some(Box::new(socket));
         Ok(())
     }
 
     fn detach(&mut self, id: usize) {
-        assert!(self.socket(id).batch.is_empty(), "socket {id} is detached while it is sending");
-        self.sockets[id] = None;
+        let socket = self.socket(id);
+        assert!(socket.batch.is_empty() && !socket.receiving, "socket {id} is detached in use");
+        if let Some(socket) = self.sockets[id].take() {
+            socket::close(socket.stream);
+        }
     }
 
     fn shut_down(&mut self, id: usize, how: Shutdown) {
@@ -358,6 +374,8 @@ impl Driver for Uring {
 
     #[inline]
     fn receive(&mut self, id: usize) {
+        let was_receiving = std::mem::replace(&mut self.socket(id).receiving, true);
+        assert!(!was_receiving, "socket {id} has two receives");
         self.receivers.push_back(id);
     }
 
@@ -392,6 +410,19 @@ impl Driver for Uring {
         }
     }
 
+    fn socket_bytes(&mut self, id: usize) -> usize {
+        socket::memory(&self.socket(id).stream).total()
+    }
+
+    fn limit_unsent(&mut self, id: usize, bytes: usize) {
+        socket::limit_unsent(&self.socket(id).stream, bytes);
+    }
+
+    #[inline]
+    fn limit_receives(&mut self, bytes: usize) {
+        self.provided.lent_bytes = bytes.clamp(1, RECEIVE_BYTES);
+    }
+
     fn wait(&mut self, at_most: Option<Duration>) -> io::Result<()> {
         self.unsubmitted_disk_ops = 0;
         while let Some(entry) = self.overflow.front() {
@@ -423,20 +454,21 @@ impl Driver for Uring {
 }
 
 impl Drop for Uring {
+    /// Only reaps, since an operation that went on, or a panic, would outlast its memory.
     fn drop(&mut self) {
         for socket in self.sockets.iter().flatten() {
             let _ = socket.stream.shutdown(Shutdown::Both);
         }
+        // The kernel has not seen these.
+        self.outstanding -=
+            self.overflow.iter().filter(|it| it.get_user_data() & 3 != BELL).count();
         while self.outstanding > 0 {
-            if let Err(error) = self.wait(None) {
-                tracing::error!(%error, "cannot wait for io_uring, which still uses our memory");
+            if self.enter(None).is_err() {
+                // The kernel still uses our memory, and there is no way left to wait for it.
                 std::process::abort();
             }
-            while let Some(event) = self.next_event() {
-                if let Event::Received(_, Some(received)) = event {
-                    self.recycle(received);
-                }
-            }
+            self.outstanding -=
+                self.ring.completion().filter(|it| it.user_data() & 3 != BELL).count();
         }
     }
 }

@@ -27,6 +27,8 @@ pub(super) struct Provided {
     demand: usize,
     /// How many should be lent.
     wanted: usize,
+    /// How much of a buffer is lent from now on.
+    pub(super) lent_bytes: usize,
 }
 
 impl Provided {
@@ -49,7 +51,7 @@ impl Provided {
         };
         let lent = (0..BUFFERS).map(|_| None).collect();
         let spare = (0..BUFFERS).map(|id| (id, Buffer::new(RECEIVE_BYTES))).collect();
-        Ok(Self { ring, tail: 0, lent, spare, demand: 0, wanted: 1 })
+        Ok(Self { ring, tail: 0, lent, spare, demand: 0, wanted: 1, lent_bytes: RECEIVE_BYTES })
     }
 
     /// Lends what the next turn may need, and says how many the kernel then has.
@@ -73,13 +75,15 @@ impl Provided {
 
     #[inline]
     fn lend(&mut self, id: u16, mut buffer: Buffer) {
+        // A `Received` can be made up, and replacing a lent buffer would free it under the kernel.
+        assert!(self.lent[usize::from(id)].is_none(), "buffer {id} is lent twice");
         let entries = self.ring.as_mut_ptr().cast::<BufRingEntry>();
-        // SAFETY: the index is inside the mapping. There are as many entries as buffers, and this
-        // buffer is not in the ring, so the kernel has finished with the entry at the tail. It
+        // SAFETY: the index is inside the mapping. There are as many entries as IDs, and this
+        // ID is not lent, so the kernel has finished with the entry at the tail. It
         // reads the ring only while this thread is inside io_uring_enter (DEFER_TASKRUN).
         let entry = unsafe { &mut *entries.add(usize::from(self.tail % BUFFERS)) };
         entry.set_addr(buffer.as_mut_ptr() as u64);
-        entry.set_len(buffer.len() as u32);
+        entry.set_len(buffer.len().min(self.lent_bytes) as u32);
         entry.set_bid(id);
         self.lent[usize::from(id)] = Some(buffer);
         self.tail = self.tail.wrapping_add(1);

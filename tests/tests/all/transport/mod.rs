@@ -1,5 +1,8 @@
 //! Framing, full queues, and hosts that misbehave.
 
+mod long;
+mod memory;
+
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -195,7 +198,7 @@ fn a_bad_connect_is_refused_with_its_status() {
     let (admin, _io) = served.raw();
     let (invalid, good) = (
         Status::CONNECT_INVALID_PARAMETERS,
-        Connect { queue_id: 2, queue_size: 255, ..Connect::default() },
+        Connect { queue_id: 2, queue_size: 1023, ..Connect::default() },
     );
     for (host, controller_id, connect, status) in [
         ("nqn.test:host", admin.controller_id, good, Status::SUCCESS),
@@ -212,7 +215,7 @@ fn a_bad_connect_is_refused_with_its_status() {
         (
             "nqn.test:host",
             ANY_CONTROLLER,
-            Connect { queue_id: 0, queue_size: 256, ..good },
+            Connect { queue_id: 0, queue_size: 1024, ..good },
             invalid,
         ),
         (
@@ -239,7 +242,7 @@ fn a_connection_that_never_connects_is_closed() {
 fn a_host_that_never_sends_its_data_or_never_reads_slows_nobody_and_is_closed() {
     let served = Served::memory("4MiB");
     let stallers = [(); 3].map(|()| RawHost::admin(served.address(), NQN));
-    // Together they are asked for 1.5 GiB, which is over half the limit of each of the two workers.
+    // Together they offer 1.5 GiB, which is more than the target's memory.
     let queues = stallers.iter().flat_map(|admin| (1..=128).map(|id| admin.io_queue(NQN, id)));
     let mut stalled: Vec<_> = queues.map(|it| it.stream).collect();
     let write = capsule(Encoder::default(), Command::write(1, 0, 2048), &[], 1 << 20);
@@ -252,10 +255,7 @@ fn a_host_that_never_sends_its_data_or_never_reads_slows_nobody_and_is_closed() 
     (0..200).for_each(|_| _ = deaf.submit(Command::read(1, 0, 2048), &[], 1 << 20));
     deaf.flush();
 
-    let mut admin = RawHost::open(served.address());
-    admin.host = "nqn.test:other".into();
-    admin.connect(NQN, Connect { queue_size: 31, ..Connect::default() });
-    admin.configure(property::ENABLE);
+    let admin = RawHost::admin_of("nqn.test:other", served.address(), NQN);
     let mut io = admin.io_queue(NQN, 1);
     (0..32).for_each(|index| _ = io.submit(Command::write(1, index * 64, 64), &[1; 32_768], 0));
     io.flush();
