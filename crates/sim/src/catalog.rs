@@ -2,8 +2,8 @@
 
 use downstack_eviction::Visitor;
 use downstack_policy::eviction::runtime::Engine;
-use downstack_policy::eviction::runtime::abi::{Event, Setup};
-use downstack_policy::eviction::{About, Policy};
+use downstack_policy::eviction::runtime::abi::{Counts, Event, Setup, Tables};
+use downstack_policy::eviction::{About, Key, Policy};
 
 use crate::linux::Linux;
 use crate::trace::Effect;
@@ -11,13 +11,16 @@ use crate::{Access, Failure};
 
 pub(crate) const BELADY: About = About::new(
     "belady",
-    "Evicts what will be needed last. It knows the future, so no policy can miss less.",
+    "Evicts what will be needed last. It knows the future, so no policy can miss fewer pages.",
 );
 
 /// How many accesses ahead a page's bucket is fetched, and half as many its node.
 const LOOKAHEAD: usize = 16;
 /// Tables of fewer nodes stay in the processor's cache without that.
 const PREFETCH_NODES_MIN: u32 = 16_384;
+/// What the runtime keeps for each folio beside the policy's data, and for each pair of buckets.
+const NODE_BYTES: usize = 28;
+const BUCKET_PAIR_BYTES: u64 = 8;
 
 /// A cache under some policy.
 pub(crate) trait Replay: Send {
@@ -29,6 +32,43 @@ pub(crate) trait Replay: Send {
 
     /// From now on, each time that it comes to hold `full` pages, it evicts `pages` of them at once.
     fn evict_in_rounds(&mut self, full: u64, pages: u64);
+}
+
+/// A policy that is told of each change, as it is in the kernel.
+pub(crate) trait Events: Send {
+    fn tell(&mut self, event: Event);
+
+    /// Asks for one folio to evict.
+    fn victim(&mut self) -> Option<Key>;
+
+    fn counts(&self) -> &Counts;
+}
+
+/// Whether a policy has failed.
+#[inline]
+pub(crate) fn check_counts(counts: &Counts) -> Result<(), Failure> {
+    match counts {
+        counts if counts.bad_victims | counts.stalls | counts.untracked == 0 => Ok(()),
+        counts if counts.bad_victims > 0 => Err(Failure::BadVictim),
+        counts if counts.stalls > 0 => Err(Failure::Stalled),
+        _ => Err(Failure::Crowded),
+    }
+}
+
+impl<P: Policy<Data: Send> + Send> Events for Engine<P> {
+    fn tell(&mut self, event: Event) {
+        self.handle(event, drop);
+    }
+
+    fn victim(&mut self) -> Option<Key> {
+        let mut named = None;
+        self.handle(Event::evict(1), |victim| named = Some(victim.key()));
+        named
+    }
+
+    fn counts(&self) -> &Counts {
+        Engine::counts(self)
+    }
 }
 
 struct Running<P: Policy> {
@@ -55,12 +95,7 @@ impl<P: Policy<Data: Send> + Send> Replay for Running<P> {
                 if self.engine.counts().resident >= self.full {
                     self.evict_round();
                 }
-                match self.engine.counts() {
-                    counts if counts.bad_victims | counts.stalls | counts.untracked == 0 => {}
-                    counts if counts.bad_victims > 0 => return Err(Failure::BadVictim),
-                    counts if counts.stalls > 0 => return Err(Failure::Stalled),
-                    _ => return Err(Failure::Crowded),
-                }
+                check_counts(self.engine.counts())?;
             }
         }
         Ok(misses)
@@ -95,6 +130,9 @@ impl<P: Policy> Running<P> {
 pub(crate) struct Entry {
     pub(crate) about: &'static About,
     pub(crate) start: fn(&Setup) -> Result<Box<dyn Replay>, Failure>,
+    pub(crate) start_for_events: fn(&Setup) -> Result<Box<dyn Events>, Failure>,
+    policy_bytes: u64,
+    node_bytes: u64,
 }
 
 impl Entry {
@@ -104,7 +142,23 @@ impl Entry {
             let prefetches = setup.tables.nodes >= PREFETCH_NODES_MIN;
             Ok(Box::new(Running { engine, prefetches, full: u64::MAX, round_pages: 0 }))
         };
-        Self { about: const { &P::ABOUT }, start }
+        let start_for_events = |setup: &Setup| -> Result<Box<dyn Events>, Failure> {
+            Ok(Box::new(Engine::<P>::new(setup).map_err(|_| Failure::NoMemory)?))
+        };
+        Self {
+            about: const { &P::ABOUT },
+            start,
+            start_for_events,
+            policy_bytes: size_of::<P>() as u64,
+            node_bytes: (NODE_BYTES + size_of::<P::Data>()).next_multiple_of(8) as u64,
+        }
+    }
+
+    /// The memory of a cache with these tables, once they are full.
+    pub(crate) fn bytes_with(&self, tables: Tables) -> u64 {
+        self.policy_bytes
+            + u64::from(tables.nodes) * self.node_bytes
+            + u64::from(tables.bucket_pairs) * BUCKET_PAIR_BYTES
     }
 }
 

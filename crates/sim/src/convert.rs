@@ -7,41 +7,64 @@ use rustc_hash::FxHashMap;
 use zerocopy::IntoBytes;
 
 use crate::belady::{Future, NEVER};
+use crate::memory::Memory;
 use crate::trace::OracleGeneral;
-use crate::{Access, Error, Failure, Format, Trace};
+use crate::{Access, Error, Failure, Format, Survey, Trace};
 
-/// A whole trace, in memory: about 32 bytes for each access.
+/// A whole trace, in memory: about 37 bytes for each access.
 pub struct Sequence {
     rows: Vec<Row>,
     future: Future,
+    has_times: bool,
 }
 
 struct Row {
     access: Access,
     seconds: u32,
-    bytes: u32,
+    bytes: u64,
 }
 
 impl Sequence {
-    /// Reads all of `trace`.
+    /// Reads all of `trace`, with its times. It fails at once if it can tell that they do not fit.
     pub fn of(trace: &mut Trace<'_>) -> Result<Self, Error> {
-        let too_long = |_| {
-            Error::Unsuitable("the trace does not fit in memory; --limit takes its start".into())
-        };
-        let (mut rows, mut future) = (Vec::new(), Future::default());
-        while let Some(request) = trace.next_request()? {
-            if request.counted() == 0 {
-                continue;
+        const ADVICE: &str = "--limit takes its start";
+        let memory = Memory::free();
+        let refuse = |failure| match failure {
+            Failure::TooLong => {
+                Error::Unsuitable(format!("at most {} accesses fit; {ADVICE}", NEVER - 1))
             }
-            let (start, seconds, bytes) =
-                (rows.len(), request.seconds, request.object_bytes.max(1));
-            rows.try_reserve(request.pages as usize)
-                .map_err(|_| Failure::NoMemory)
-                .map_err(too_long)?;
-            rows.extend(request.accesses().map(|access| Row { access, seconds, bytes }));
-            future.extend(rows[start..].iter().map(|row| row.access)).map_err(too_long)?;
+            _ => Error::Unsuitable(format!("the trace does not fit in memory; {ADVICE}")),
+        };
+        if let Some(Survey { accesses, distinct, .. }) = trace.forecast() {
+            let future_bytes = Future::bytes_for(accesses, distinct, false).map_err(refuse)?;
+            let bytes = future_bytes + accesses * size_of::<Row>() as u64;
+            if bytes > memory.bytes {
+                let shortage = memory.shortage(bytes);
+                return Err(Error::Unsuitable(format!("the trace {shortage}; {ADVICE}")));
+            }
         }
-        Ok(Self { rows, future })
+        let has_times = trace.keep_times();
+        let (mut rows, mut future) = (Vec::new(), Future::within(memory.bytes));
+        while let Some(request) = trace.next_request()? {
+            let (start, count) = (rows.len(), request.counted() as usize);
+            let row_bytes = ((start + count) * size_of::<Row>()) as u64;
+            if row_bytes + future.bytes_with(count).map_err(refuse)? > memory.bytes {
+                return Err(refuse(Failure::NoMemory));
+            }
+            rows.try_reserve(count).map_err(|_| refuse(Failure::NoMemory))?;
+            // 1 stands for a size that is not known.
+            let bytes = if trace.ignores_sizes() { 1 } else { request.object_bytes.max(1) };
+            let seconds = if has_times { request.seconds } else { 0 };
+            rows.extend(request.accesses().take(count).map(|it| Row {
+                access: it,
+                seconds,
+                bytes,
+            }));
+            future.extend(rows[start..].iter().map(|row| row.access)).map_err(refuse)?;
+        }
+        // Its map makes way for that of the new ids.
+        future.finish();
+        Ok(Self { rows, future, has_times })
     }
 
     /// How many accesses it has.
@@ -59,9 +82,9 @@ impl Sequence {
         self.rows.iter().any(|row| row.access.class() != Class::DEFAULT)
     }
 
-    /// Whether any access has a time. Where the trace gives none in seconds, it is written as 0.
+    /// Whether the trace has times. If not, they are written as 0.
     pub fn has_times(&self) -> bool {
-        self.rows.iter().any(|row| row.seconds != 0)
+        self.has_times
     }
 
     /// Whether [`Self::write`] can write this format.
@@ -97,6 +120,11 @@ impl Sequence {
                 Format::Csv => writeln!(out, "{seconds},{id},{bytes}")?,
                 _ => {
                     let next_access = if next == NEVER { -1 } else { i64::from(next) + 1 }.into();
+                    let bytes = u32::try_from(bytes).map_err(|_| {
+                        Error::Unsuitable(format!(
+                            "an object has {bytes} bytes, and {format} holds sizes under 4 GiB; write csv"
+                        ))
+                    })?;
                     let record = OracleGeneral {
                         seconds: seconds.into(),
                         id: id.into(),

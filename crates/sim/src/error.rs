@@ -30,6 +30,11 @@ pub enum Error {
     /// The trace as a whole cannot be used as it was asked to be.
     #[error("{0}")]
     Unsuitable(String),
+    /// The objects were all to have one size, as [`Sizing::All`](crate::Sizing::All) says.
+    #[error(
+        "the first objects all have one size and later ones do not, so the trace is needed twice; save it in a file, or give --no-sizes"
+    )]
+    SizesDiffer,
     /// The trace has nothing to replay.
     #[error("the trace has no accesses")]
     Empty,
@@ -64,7 +69,13 @@ impl Error {
     }
 
     pub(crate) fn split(SplitError { line, fault }: SplitError) -> Self {
-        Self::line(line, Fault::to_string(&fault))
+        match fault {
+            // The text was made by another reader, which knows the line better.
+            Fault::Io(error) => {
+                error.downcast().unwrap_or_else(|it| Self::line(line, it.to_string()))
+            }
+            fault => Self::line(line, fault.to_string()),
+        }
     }
 
     pub(crate) fn unknown<'a>(
@@ -88,7 +99,7 @@ impl Error {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Failure {
-    /// Its tables could not be allocated.
+    /// Its tables do not fit in the memory that is free.
     #[error("there is not enough memory; --sample needs less")]
     NoMemory,
     /// `evict` returned a folio that was on no list.
@@ -103,6 +114,9 @@ pub enum Failure {
     /// Its message.
     #[error("it panicked: {0}")]
     Panicked(String),
+    /// Objects that fit in the cache do not fit in its sample.
+    #[error("too many objects are larger than the sampled cache; raise --sample, or leave it out")]
+    CoarseSample,
     /// The trace is too long for `belady`.
     #[error("it can look ahead through at most {} accesses; use --sample", u32::MAX - 1)]
     TooLong,

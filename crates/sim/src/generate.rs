@@ -8,8 +8,8 @@ use rand::{RngExt, SeedableRng};
 use rand_distr::{Distribution, Zipf};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
-use crate::Error;
 use crate::trace::{BATCH, Request, Source};
+use crate::{Error, Survey};
 
 const SCANS: Class = Class::new(1).expect("it is in range");
 const WRITES: Class = Class::new(2).expect("it is in range");
@@ -17,6 +17,10 @@ const YCSB_SCAN_PAGES_MAX: u64 = 100;
 /// A prime above any number of pages, so that multiplying by it permutes them.
 const SCATTER: u128 = 11_400_714_819_323_198_549;
 const COUNT_MAX: f64 = 1e15;
+/// A forecast takes the ranks in groups, each this much higher than the one before.
+const RANK_GROWTH: f64 = 1.02;
+/// It keeps below the expected value by this factor.
+const FORECAST_MARGIN: f64 = 0.9;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mix {
@@ -47,6 +51,7 @@ pub(crate) struct Generator {
     mix: Mix,
     pages: u64,
     zipf: Zipf<f64>,
+    theta: f64,
     /// The share of the accesses that are the scan's.
     scans: f64,
     random: Xoshiro256PlusPlus,
@@ -81,11 +86,12 @@ impl Generator {
             }
         };
         let pages = number("pages", 100_000.0, 1.0..=COUNT_MAX, true)?;
-        let zipf = Zipf::new(pages, number("theta", 0.99, 0.0..=10.0, false)?);
+        let theta = number("theta", 0.99, 0.0..=10.0, false)?;
         Ok(Self {
             mix,
             pages: pages as u64,
-            zipf: zipf.map_err(|error| Error::Range(error.to_string()))?,
+            zipf: Zipf::new(pages, theta).map_err(|error| Error::Range(error.to_string()))?,
+            theta,
             scans: number("scans", 0.25, 0.0..=1.0, false)?,
             random: Xoshiro256PlusPlus::seed_from_u64(
                 number("seed", 1.0, 0.0..=COUNT_MAX, true)? as u64
@@ -93,6 +99,18 @@ impl Generator {
             cursor: 0,
             left: number("accesses", 1e6, 1.0..=COUNT_MAX, true)? as u64,
         })
+    }
+
+    /// How many different pages are expected among so many that are drawn with this skew.
+    fn distinct_among(&self, draws: f64, theta: f64) -> f64 {
+        let (mut groups, mut rank, end) = (Vec::new(), 1.0, self.pages as f64 + 1.0);
+        while rank < end {
+            let next = (rank * RANK_GROWTH).ceil().min(end);
+            groups.push((next - rank, ((rank + next - 1.0) / 2.0).powf(-theta)));
+            rank = next;
+        }
+        let total: f64 = groups.iter().map(|(ranks, weight)| ranks * weight).sum();
+        groups.iter().map(|(ranks, weight)| -ranks * (-draws * weight / total).exp_m1()).sum()
     }
 
     /// From 0, the most popular.
@@ -144,6 +162,27 @@ impl Generator {
 }
 
 impl Source for Generator {
+    fn forecast(&self, reads_only: bool, limit: u64) -> Option<Survey> {
+        let reads = match self.mix {
+            _ if !reads_only => 1.0,
+            Mix::Uniform | Mix::Loop | Mix::GetScan | Mix::Skewed(0.0) => 1.0,
+            _ => FORECAST_MARGIN / 2.0,
+        };
+        let accesses = (self.left as f64 * reads).min(limit as f64);
+        let skewed = |draws| FORECAST_MARGIN * self.distinct_among(draws, self.theta);
+        let in_order = |draws: f64| draws.min(self.pages as f64);
+        let distinct = match self.mix {
+            Mix::Loop => in_order(accesses),
+            Mix::Uniform => FORECAST_MARGIN * self.distinct_among(accesses, 0.0),
+            Mix::Skewed(_) => skewed(accesses),
+            Mix::Latest | Mix::ReadModifyWrite => skewed(accesses / 2.0),
+            Mix::Ranges => skewed(accesses / YCSB_SCAN_PAGES_MAX as f64),
+            Mix::GetScan => skewed(accesses * (1.0 - self.scans))
+                .max(FORECAST_MARGIN * in_order(accesses * self.scans)),
+        };
+        Some(Survey::at_least(accesses as u64, distinct as u64))
+    }
+
     fn read(&mut self, requests: &mut Vec<Request>, _: &mut Vec<String>) -> Result<(), Error> {
         let mut left = self.left;
         while requests.len() < BATCH && left > 0 {

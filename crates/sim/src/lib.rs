@@ -19,6 +19,7 @@ mod convert;
 mod error;
 mod generate;
 mod linux;
+mod memory;
 mod plot;
 #[doc(hidden)]
 pub mod recording;
@@ -36,6 +37,6 @@ pub use downstack_control::Spec;
 pub use downstack_text::Column;
 pub use error::{Error, Failure};
 pub use plot::plot;
-pub use replay::{Outcome, Plan};
-pub use survey::Survey;
-pub use trace::{Access, Format, ReadOptions, Trace};
+pub use replay::{Bytes, Outcome, Plan};
+pub use survey::{Objects, Survey};
+pub use trace::{Access, Format, ReadOptions, Sizing, TimeUnit, Trace};

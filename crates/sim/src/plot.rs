@@ -50,25 +50,29 @@ pub fn plot(title: &str, outcomes: &[Outcome], page_bytes: Option<u64>) -> Resul
     let mut curves: Vec<Curve> = Vec::new();
     for outcome in outcomes {
         let Ok(misses) = outcome.misses else { continue };
-        let point =
-            ((outcome.pages as f64).log2(), 100.0 * misses as f64 / outcome.accesses as f64);
+        let pages = match outcome.bytes.zip(page_bytes) {
+            Some((bytes, page_bytes)) => bytes.capacity as f64 / page_bytes as f64,
+            None => outcome.pages.max(1) as f64,
+        };
+        let point = (pages.log2(), 100.0 * misses as f64 / outcome.accesses as f64);
         match curves.iter_mut().find(|curve| curve.policy == outcome.policy) {
             Some(curve) => curve.points.push(point),
             None => curves.push(Curve { policy: outcome.policy.clone(), points: vec![point] }),
         }
     }
     curves.iter_mut().for_each(|curve| curve.points.sort_by(|a, b| a.0.total_cmp(&b.0)));
-    // XML cannot hold most control characters, even as entities.
-    let printable = |it: char| {
-        if it.is_control() || matches!(it, '\u{fffe}' | '\u{ffff}') { '\u{fffd}' } else { it }
-    };
-    let title: String = title.chars().map(printable).take(TITLE_CHARS_MAX).collect();
-    let size = |log: f64| match (log.exp2().round() as u64, page_bytes) {
-        (pages, Some(bytes)) => Size(pages * bytes).to_string(),
-        (pages, None) => pages.to_string(),
+    let title: String = title.chars().take(TITLE_CHARS_MAX).collect();
+    let size = |log: f64| match page_bytes {
+        Some(bytes) => Size((log.exp2() * bytes as f64).round() as u64).to_string(),
+        None => log.exp2().round().to_string(),
     };
     let x = if page_bytes.is_some() { "Cache size" } else { "Cache size, in pages" };
     Chart { title: &title, x, x_label: &size, y: "Miss ratio", is_series: false }.svg(&curves)
+}
+
+/// XML cannot hold most control characters, even as entities.
+fn printable(text: &str) -> String {
+    text.replace(|it: char| it.is_control() || matches!(it, '\u{fffe}' | '\u{ffff}'), "\u{fffd}")
 }
 
 /// A scale whose labels are at given places.
@@ -153,7 +157,7 @@ fn draw(
     let axis = if words.is_series { series_axis(curves) } else { size_axis(curves) };
     let mut builder = ChartBuilder::on(&area);
     if !words.title.is_empty() {
-        builder.caption(words.title, (FONT, 22));
+        builder.caption(printable(words.title), (FONT, 22));
     }
     let mut chart = builder
         .margin(16)
@@ -178,7 +182,7 @@ fn draw(
             chart.draw_series(points.iter().map(|&point| mark(index, point, colour)))?;
             legend.draw(&mark(index, (14, y), colour))?;
         }
-        legend.draw(&Text::new(policy.as_str(), (36, y - 6), (FONT, 16)))?;
+        legend.draw(&Text::new(printable(policy), (36, y - 6), (FONT, 16)))?;
     }
     Ok(page.present()?)
 }

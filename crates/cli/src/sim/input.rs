@@ -1,7 +1,7 @@
 //! The flags that say where a trace is and how to read it.
 
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io::{self, Read, Seek};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use downstack_control::agent::ClassRule;
 use downstack_control::{Size, Spec};
-use downstack_sim::{Column, Format, ReadOptions, Trace};
+use downstack_sim::{Column, Format, ReadOptions, Sizing, Survey, TimeUnit, Trace};
 
 use crate::flags::{column, delimiter};
-use crate::output::{Progress, Unit, note};
+use crate::output::{Progress, Unit, note, printable};
 
 const EXACT_FLOAT_MAX: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
 const READING: &str = "Reading the trace";
@@ -25,9 +25,10 @@ pub(crate) struct Flags {
     trace: Option<PathBuf>,
     /// Make one up: zipf, uniform, loop, ycsb-a to ycsb-f or get-scan, with settings as in
     /// zipf:pages=1e5:accesses=1e6:theta=0.99:seed=1
-    #[arg(long, value_name = "WORKLOAD", conflicts_with_all = ["format", "layout", "no_split", "class"])]
+    #[arg(long, value_name = "WORKLOAD", conflicts_with_all = ["format", "layout", "no_split", "no_sizes", "class"])]
     generate: Option<Spec>,
-    /// txt, csv, arc, cache2k, oracle-general, vscsi, twitter, msr or downstack [default: recognised]
+    /// txt, csv, jsonl, fio, blkparse, strace, access-log, arc, cache2k, oracle-general, vscsi,
+    /// twitter, msr, alibaba, tencent, spc or downstack [default: recognised]
     #[arg(long, help_heading = READING)]
     format: Option<Format>,
     /// The size of a page, for block requests and for --size
@@ -36,6 +37,9 @@ pub(crate) struct Flags {
     /// Take a block request as one access to its address, whatever its length
     #[arg(long, help_heading = READING)]
     no_split: bool,
+    /// Count each object as one page, whatever its size
+    #[arg(long, help_heading = READING)]
+    no_sizes: bool,
     /// Leave out the writes
     #[arg(long, help_heading = READING)]
     reads_only: bool,
@@ -76,18 +80,38 @@ struct Layout {
     /// How many bytes an address counts [default: 512 for lbn, lba and sector; 1 for offset]
     #[arg(long, value_name = "SIZE", help_heading = COLUMNS)]
     offset_unit: Option<Size>,
-    /// The lengths of block I/O, in bytes
+    /// The lengths of block I/O, or the sizes of objects
     #[arg(long, value_name = "COLUMN", value_parser = column, help_heading = COLUMNS)]
     size_column: Option<Column>,
+    /// How many bytes a length or a size counts [default: from its name and its values]
+    #[arg(long, value_name = "SIZE", help_heading = COLUMNS)]
+    size_unit: Option<Size>,
     /// Which disk or file an id or address is in; there can be several
     #[arg(long, value_name = "COLUMN", value_parser = column, value_delimiter = ',', help_heading = COLUMNS)]
     volume_column: Vec<Column>,
+    /// All rows are of one disk or file
+    #[arg(long, conflicts_with = "volume_column", help_heading = COLUMNS)]
+    one_volume: bool,
     /// Whether it is a read or a write, for --reads-only
     #[arg(long, value_name = "COLUMN", value_parser = column, help_heading = COLUMNS)]
     op_column: Option<Column>,
     /// The class of the work, from 0 to 15, for get-scan and the admission filter
     #[arg(long, value_name = "COLUMN", value_parser = column, help_heading = COLUMNS)]
     class_column: Option<Column>,
+}
+
+/// The flags of `convert`, which alone reads times.
+#[derive(clap::Args)]
+pub(crate) struct Times {
+    /// The times
+    #[arg(long, value_name = "COLUMN", value_parser = column, help_heading = COLUMNS)]
+    time_column: Option<Column>,
+    /// What they count: s, ms, us, ns or windows [default: from their name or their magnitude]
+    #[arg(long, value_name = "UNIT", help_heading = COLUMNS)]
+    time_unit: Option<TimeUnit>,
+    /// Write 0 for every time
+    #[arg(long, conflicts_with_all = ["time_column", "time_unit"], help_heading = READING)]
+    no_times: bool,
 }
 
 /// A whole number, as in `10000` or `1e4`.
@@ -105,8 +129,11 @@ fn limit(text: &str) -> Result<u64, &'static str> {
 
 /// A trace that is ready to be read.
 pub(super) struct Input {
+    /// Fit to print.
     pub(super) name: String,
     origin: Origin,
+    /// What has been taken from a pipe by [`Input::preview`].
+    previewed: Vec<u8>,
     options: ReadOptions,
     /// How many of its notes have been passed on. A second reading repeats them.
     noted: usize,
@@ -117,9 +144,37 @@ enum Origin {
     Generator(Spec),
 }
 
+/// What the start of a trace shows.
+#[derive(Default)]
+pub(super) struct Preview {
+    pub(super) has_sizes: bool,
+    /// The size of the first objects, if they have the same.
+    pub(super) first_size: Option<u64>,
+    pub(super) forecast: Option<Survey>,
+}
+
+/// Keeps what is read through it.
+struct Tee<'a>(&'a File, &'a mut Vec<u8>);
+
+impl Read for Tee<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.0.read(buffer)?;
+        self.1.extend(&buffer[..len]);
+        Ok(len)
+    }
+}
+
 impl Flags {
+    /// For a page cache, in which an object takes as many pages as it fills.
     pub(super) fn open(self) -> Result<Input> {
+        self.open_with(Sizing::Split)
+    }
+
+    pub(super) fn open_with(self, sizing: Sizing) -> Result<Input> {
         let (layout, mut options) = (self.layout, ReadOptions::default());
+        options.sizing = if self.no_sizes { Sizing::Ignore } else { sizing };
+        options.size_unit = layout.size_unit.map(|size| size.0);
+        options.one_volume = layout.one_volume;
         (options.format, options.page_size, options.split) =
             (self.format, self.page_size.0, !self.no_split);
         (options.reads_only, options.limit) = (self.reads_only, self.limit);
@@ -134,24 +189,70 @@ impl Flags {
         options.check()?;
 
         let (name, origin) = match (self.generate, self.trace.unwrap_or_default()) {
-            (Some(spec), _) => (spec.to_string(), Origin::Generator(spec)),
+            (Some(spec), _) => (printable(&spec.to_string()), Origin::Generator(spec)),
             (None, path) if path.as_os_str() == "-" => (
                 "standard input".into(),
                 Origin::File(io::stdin().as_fd().try_clone_to_owned()?.into()),
             ),
             (None, path) => {
-                let name = path.display().to_string();
+                let name = printable(&path.to_string_lossy());
                 let file = File::open(&path).with_context(|| name.clone())?;
                 ensure!(!file.metadata()?.is_dir(), "{name} is a folder");
                 options.hint = Format::of_name(&name);
                 (name, Origin::File(file))
             }
         };
-        Ok(Input { name, origin, options, noted: 0 })
+        if let Origin::File(file) = &origin {
+            let len = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+            let start = (&*file).stream_position().unwrap_or(0);
+            options.file_bytes = len.map(|len| len.saturating_sub(start));
+        }
+        Ok(Input { name, origin, previewed: Vec::new(), options, noted: 0 })
     }
 }
 
 impl Input {
+    pub(super) fn sizing(&self) -> Sizing {
+        self.options.sizing
+    }
+
+    pub(super) fn set_sizing(&mut self, sizing: Sizing) {
+        self.options.sizing = sizing;
+    }
+
+    /// Says how to read the times, if they `are_wanted`.
+    pub(super) fn set_times(&mut self, times: Times, are_wanted: bool) {
+        self.options.time_column = times.time_column;
+        self.options.time_unit = times.time_unit;
+        self.options.no_times = times.no_times || !are_wanted;
+    }
+
+    pub(super) fn is_pipe(&self) -> bool {
+        matches!(self.origin, Origin::File(_)) && self.options.file_bytes.is_none()
+    }
+
+    /// Looks at its start, before it is read. A bad row is left for the reading to report.
+    pub(super) fn preview(&mut self) -> Result<Preview> {
+        let look = |mut trace: Trace<'_>| Preview {
+            has_sizes: trace.has_sizes(),
+            forecast: trace.forecast(),
+            first_size: trace.has_sizes().then(|| trace.first_size().ok()?).flatten(),
+        };
+        let preview = match &self.origin {
+            Origin::Generator(spec) => Ok(look(Trace::generate(spec)?.filtered(&self.options))),
+            Origin::File(file) if self.is_pipe() => {
+                Trace::open(Tee(file, &mut self.previewed), &self.options).map(look)
+            }
+            Origin::File(file) => {
+                let start = (&*file).stream_position()?;
+                let preview = Trace::open(file, &self.options).map(look);
+                (&*file).seek(io::SeekFrom::Start(start))?;
+                preview
+            }
+        };
+        preview.with_context(|| self.name.clone())
+    }
+
     /// Whether writing to `path` would destroy it.
     pub(super) fn is_at(&self, path: &Path) -> bool {
         let Origin::File(file) = &self.origin else { return false };
@@ -163,16 +264,17 @@ impl Input {
 
     /// Makes sure that it can be read twice, which a pipe cannot.
     pub(super) fn keep(&mut self) -> Result<()> {
-        if let Origin::File(file) = &mut self.origin
-            && !file.metadata()?.is_file()
-        {
+        if let (true, Origin::File(file)) = (self.is_pipe(), &mut self.origin) {
             let progress = Progress::new("copying", Unit::Bytes, None);
             let copied = tempfile::tempfile().and_then(|mut copy| {
-                io::copy(&mut progress.bar.wrap_read(&*file), &mut copy)?;
+                let whole = self.previewed.as_slice().chain(&*file);
+                self.options.file_bytes =
+                    Some(io::copy(&mut progress.bar.wrap_read(whole), &mut copy)?);
                 copy.rewind().map(|()| copy)
             });
             *file =
                 copied.context("the trace is needed twice, and it cannot be copied to $TMPDIR")?;
+            self.previewed.clear();
         }
         Ok(())
     }
@@ -189,10 +291,11 @@ impl Input {
                 work(&mut Trace::generate(spec)?.filtered(&self.options))
             }
             Origin::File(file) => {
-                let len = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+                let len = self.options.file_bytes;
                 let (progress, start) =
                     (Progress::new(stage, Unit::Bytes, len), (&*file).stream_position());
-                let opened = Trace::open(progress.bar.wrap_read(file), &self.options);
+                let whole = self.previewed.as_slice().chain(file);
+                let opened = Trace::open(progress.bar.wrap_read(whole), &self.options);
                 let mut trace = opened.with_context(|| self.name.clone())?;
                 let mut pass_on = |notes: &[String]| {
                     for text in notes.iter().skip(self.noted) {

@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use downstack_control::Size;
-use downstack_sim::{Format, Sequence, Survey};
+use downstack_sim::{Format, Sequence, Sizing, Survey};
 use serde_json::json;
 
-use super::input::Flags;
+use super::input::{Flags, Times};
 use super::save::Destination;
 use crate::Verdict;
-use crate::output::{Output, grouped, note};
+use crate::output::{Output, grouped, note, printable};
 
 /// Endings of a file's name that promise what `convert` does not write.
 const UNWRITTEN: [&str; 14] = [
@@ -20,12 +20,14 @@ const UNWRITTEN: [&str; 14] = [
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Count a trace's requests, accesses and distinct pages
+    /// Count a trace's requests, accesses and distinct pages or objects
     Info(Flags),
     /// Write the accesses that `downstack sim` would replay, in another format
     Convert {
         #[command(flatten)]
         flags: Flags,
+        #[command(flatten)]
+        times: Times,
         /// The file to write; - is standard output
         #[arg(long, short, value_name = "FILE", default_value = "-")]
         output: PathBuf,
@@ -39,7 +41,9 @@ impl Command {
     pub(crate) fn run(self, output: Output) -> Result<Verdict> {
         match self {
             Self::Info(flags) => info(flags, output)?,
-            Self::Convert { flags, output: path, to } => convert(flags, &path, to, output)?,
+            Self::Convert { flags, times, output: path, to } => {
+                convert(flags, times, &path, to, output)?
+            }
         }
         Ok(Verdict::Yes)
     }
@@ -47,36 +51,49 @@ impl Command {
 
 fn info(flags: Flags, output: Output) -> Result<()> {
     let page_size = flags.page_size;
+    let mut input = flags.open_with(Sizing::Honour)?;
     let (format, survey) =
-        flags.open()?.read("counting", |trace| Ok((trace.format(), Survey::of(trace)?)))?;
+        input.read("counting", |trace| Ok((trace.format(), Survey::of(trace)?)))?;
     let format = format.map_or("generated".into(), |format| format.to_string());
-    let Survey { requests, accesses, distinct, is_exact, .. } = survey;
+    let Survey { requests, accesses, distinct, is_exact, objects, .. } = survey;
+    let bytes = objects.map_or(distinct.saturating_mul(page_size.0), |it| it.distinct_bytes);
     let text = format!(
-        "{format}: {} requests, {} accesses, {}{} distinct pages ({})",
+        "{format}: {} requests, {} accesses, {}{} distinct {} ({})",
         grouped(requests),
         grouped(accesses),
         if is_exact { "" } else { "about " },
         grouped(distinct),
-        Size(distinct.saturating_mul(page_size.0)),
+        if objects.is_some() { "objects" } else { "pages" },
+        Size(bytes),
     );
-    let json = json!({"format": format, "requests": requests, "accesses": accesses, "distinct": distinct, "exact": is_exact});
+    let mut json = json!({"format": format, "requests": requests, "accesses": accesses, "distinct": distinct, "exact": is_exact});
+    if objects.is_some() {
+        json["distinct_bytes"] = bytes.into();
+    }
     Ok(output.result(&json, text)?)
 }
 
-fn convert(flags: Flags, path: &Path, to: Option<Format>, output: Output) -> Result<()> {
+fn convert(
+    flags: Flags,
+    times: Times,
+    path: &Path,
+    to: Option<Format>,
+    output: Output,
+) -> Result<()> {
     let is_stdout = path.as_os_str() == "-";
     anyhow::ensure!(!(is_stdout && output.json), "with --json, name a file with --output");
     let named = path.extension().unwrap_or_default();
     anyhow::ensure!(
         !UNWRITTEN.iter().any(|it| named.eq_ignore_ascii_case(it)),
         "{} cannot be written; use `--output -` and a pipe",
-        path.display()
+        printable(&path.to_string_lossy())
     );
     let format =
         to.or(Format::of_name(&path.to_string_lossy())).or(is_stdout.then_some(Format::Csv));
     let format = format.context("the file's name does not show its format; give --to")?;
     Sequence::can_write(format)?;
-    let mut input = flags.open()?;
+    let mut input = flags.open_with(Sizing::Honour)?;
+    input.set_times(times, format != Format::Txt);
     let destination = Destination::open(path, &input)?;
     let sequence = input.read("reading", Sequence::of)?;
     if sequence.is_renumbered() {
@@ -86,7 +103,7 @@ fn convert(flags: Flags, path: &Path, to: Option<Format>, output: Output) -> Res
         note(format_args!("{format} has no classes, so they are left out"));
     }
     if !sequence.has_times() && format != Format::Txt {
-        note("the trace has no times in seconds, so they are written as 0");
+        note("no times were read, so they are written as 0");
     }
     destination.save(|file| match sequence.write(format, file) {
         Err(downstack_sim::Error::Io(error)) => Err(error.into()),

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, big_endi
 
 use super::open::Input;
 use super::{BATCH, Format, ReadOptions, Request, SECTOR_BYTES, Source, Splitter, scsi_writes};
-use crate::Error;
+use crate::{Error, Survey};
 
 /// No trace is this long, so a next access beyond it means that the format is another.
 const ACCESSES_MAX: i64 = 1 << 44;
@@ -120,6 +120,8 @@ pub(super) struct Binary<'a> {
     input: Input<'a>,
     kind: Kind,
     splitter: Splitter,
+    /// The length of all the records, if it is known.
+    pub(super) file_bytes: Option<u64>,
     buffer: Vec<u8>,
     offset: u64,
     /// What follows the requests that have been given.
@@ -168,6 +170,7 @@ impl<'a> Binary<'a> {
             input,
             kind,
             splitter,
+            file_bytes: None,
             buffer: Vec::new(),
             offset: 0,
             failure: None,
@@ -254,7 +257,7 @@ impl<'a> Binary<'a> {
             Kind::OracleGeneral => {
                 requests.extend(records(&self.buffer).iter().map(|it: &OracleGeneral| Request {
                     seconds: it.seconds.get(),
-                    object_bytes: it.bytes.get(),
+                    object_bytes: it.bytes.get().into(),
                     ..object(it.id.get())
                 }));
                 Ok(())
@@ -264,6 +267,24 @@ impl<'a> Binary<'a> {
 }
 
 impl Source for Binary<'_> {
+    fn has_sizes(&self) -> bool {
+        match self.kind {
+            Kind::Cache2k => false,
+            Kind::OracleGeneral => true,
+            Kind::Vscsi1 | Kind::Vscsi2 => !self.splitter.splits,
+        }
+    }
+
+    fn keep_times(&mut self) -> bool {
+        self.kind != Kind::Cache2k
+    }
+
+    fn forecast(&self, _reads_only: bool, limit: u64) -> Option<Survey> {
+        let is_one_access = matches!(self.kind, Kind::Cache2k | Kind::OracleGeneral);
+        let records = self.file_bytes.filter(|_| is_one_access)? / self.kind.record_bytes() as u64;
+        Some(Survey::at_least(records.min(limit), 1))
+    }
+
     fn read(&mut self, requests: &mut Vec<Request>, notes: &mut Vec<String>) -> Result<(), Error> {
         if self.failure.is_none() {
             let size = self.kind.record_bytes();

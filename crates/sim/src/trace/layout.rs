@@ -19,7 +19,7 @@ pub(super) struct Sample<'a> {
     pub(super) bytes: &'a [u8],
     pub(super) is_whole: bool,
     pub(super) first_line: u64,
-    /// What Excel's `sep=` line has named.
+    /// The delimiter, if the text names it.
     pub(super) separator: Option<u8>,
 }
 
@@ -107,6 +107,7 @@ impl Sample<'_> {
         let model = header.as_ref().or(rows.first());
         let width = match format {
             Format::Twitter | Format::Msr => 7,
+            Format::Alibaba | Format::Tencent | Format::Spc => 5,
             Format::Arc => 4,
             _ => model.map_or(1, Record::len),
         };
@@ -123,7 +124,7 @@ impl Sample<'_> {
             header,
             first_line,
             has_later_comments,
-            width: filled.max(if format == Format::Csv { 1 } else { width }),
+            width: filled.max(if format.has_free_columns() { 1 } else { width }),
             roles,
         })
     }

@@ -2,14 +2,20 @@
 
 mod binary;
 mod columns;
+mod fields;
+mod json;
 mod layout;
+mod lines;
 mod names;
 mod open;
 mod options;
 mod recognise;
 mod recorded;
 mod rows;
+mod start;
 mod text;
+mod time;
+mod volumes;
 
 use std::io::Read;
 
@@ -17,15 +23,19 @@ use downstack_control::Spec;
 use downstack_policy::eviction::{Class, Key};
 
 pub(crate) use self::binary::OracleGeneral;
-pub use self::options::{Format, ReadOptions};
-use crate::Error;
+pub use self::options::{Format, ReadOptions, Sizing};
+pub use self::time::TimeUnit;
+use self::volumes::Volume;
 use crate::recording::Facts;
+use crate::{Error, Survey};
 
 /// The most pages that one request may span: 4 GiB. A damaged length would otherwise take days.
 const REQUEST_PAGES_MAX: u64 = 1 << 20;
 const SECTOR_BYTES: u64 = 512;
+/// 16 TiB.
+const OBJECT_BYTES_MAX: u64 = 1 << 44;
 
-/// One use of one page. An object of a trace that has no blocks counts as one page.
+/// One use of one page, or of one object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access {
     page: u64,
@@ -93,9 +103,9 @@ pub(crate) struct Request {
     pub(crate) is_write: bool,
     pub(crate) effect: Effect,
     pub(crate) thread: u16,
-    /// These are only carried through a conversion. They are 0 if the trace does not say.
+    /// These are 0 if the trace does not say.
     pub(crate) seconds: u32,
-    pub(crate) object_bytes: u32,
+    pub(crate) object_bytes: u64,
 }
 
 impl Request {
@@ -133,6 +143,12 @@ impl Request {
     }
 }
 
+/// The size of an object that has `count` times `unit` bytes.
+fn object_bytes(count: u64, unit: u64) -> Result<u64, String> {
+    let bytes = count.checked_mul(unit).filter(|&bytes| bytes <= OBJECT_BYTES_MAX);
+    bytes.ok_or_else(|| "this object has over 16 TiB; --no-sizes ignores the sizes".into())
+}
+
 /// Turns block I/O into requests.
 #[derive(Clone, Copy)]
 struct Splitter {
@@ -152,7 +168,7 @@ impl Splitter {
     /// For `bytes` at `address`, which counts `unit` bytes.
     fn request(self, volume: u32, address: u64, unit: u64, bytes: u64) -> Result<Request, String> {
         if !self.splits {
-            let object_bytes = bytes.try_into().unwrap_or(u32::MAX);
+            let object_bytes = object_bytes(bytes, 1)?;
             return Ok(Request {
                 object_bytes,
                 ..Request::page(Key { file: volume, page: address })
@@ -164,7 +180,7 @@ impl Splitter {
         let first = start / self.page_bytes;
         let pages = if bytes == 0 { 0 } else { end.div_ceil(self.page_bytes) - first };
         let request = Request::run(Key { file: volume, page: first }, pages)?;
-        Ok(Request { object_bytes: self.page_bytes as u32, ..request })
+        Ok(Request { object_bytes: self.page_bytes, ..request })
     }
 }
 
@@ -175,6 +191,21 @@ pub(crate) trait Source: Send {
 
     /// What a recording has told so far, besides its accesses.
     fn facts(&self) -> Option<&Facts> {
+        None
+    }
+
+    /// Whether its requests are for whole objects, and give their sizes.
+    fn has_sizes(&self) -> bool {
+        false
+    }
+
+    /// Gives requests their times from now on, and says whether it has any.
+    fn keep_times(&mut self) -> bool {
+        false
+    }
+
+    /// See [`Trace::forecast`].
+    fn forecast(&self, _reads_only: bool, _limit: u64) -> Option<Survey> {
         None
     }
 }
@@ -189,6 +220,11 @@ pub struct Trace<'a> {
     batch: Vec<Request>,
     taken: usize,
     reads_only: bool,
+    no_times: bool,
+    sizing: Sizing,
+    page_bytes: u64,
+    /// Whether every size of the first batch fits in a page, once that has been read.
+    starts_small: Option<bool>,
     /// How many more accesses may be given.
     left: u64,
     notes: Vec<String>,
@@ -207,14 +243,70 @@ impl<'a> Trace<'a> {
         Ok(Self::of(Box::new(crate::generate::Generator::new(spec)?)))
     }
 
-    /// Applies the options that suit a generator too: `reads_only` and `limit`.
+    /// Applies the options that suit a generator too, such as `reads_only` and `limit`.
     pub fn filtered(self, options: &ReadOptions) -> Self {
-        Self { reads_only: options.reads_only, left: options.limit.unwrap_or(u64::MAX), ..self }
+        Self {
+            reads_only: options.reads_only,
+            no_times: options.no_times,
+            sizing: options.sizing,
+            page_bytes: options.page_size.max(1),
+            left: options.limit.unwrap_or(u64::MAX),
+            ..self
+        }
     }
 
     fn of(source: Box<dyn Source + 'a>) -> Self {
-        let (batch, notes) = (Vec::new(), Vec::new());
-        Self { source, format: None, batch, taken: 0, reads_only: false, left: u64::MAX, notes }
+        let usual = ReadOptions::default();
+        Self {
+            source,
+            format: None,
+            batch: Vec::new(),
+            taken: 0,
+            reads_only: false,
+            no_times: false,
+            sizing: usual.sizing,
+            page_bytes: usual.page_size,
+            starts_small: None,
+            left: u64::MAX,
+            notes: Vec::new(),
+        }
+    }
+
+    /// Whether it is of objects that have sizes, whatever [`Sizing`] makes of them.
+    pub fn has_sizes(&self) -> bool {
+        self.source.has_sizes()
+    }
+
+    /// Whether each access has a size.
+    pub(crate) fn honours_sizes(&self) -> bool {
+        self.has_sizes() && matches!(self.sizing, Sizing::Honour | Sizing::All(_))
+    }
+
+    pub(crate) fn ignores_sizes(&self) -> bool {
+        self.has_sizes() && self.sizing == Sizing::Ignore
+    }
+
+    /// The size of the first few thousand objects, if they have the same. 0 counts as 1.
+    pub fn first_size(&mut self) -> Result<Option<u64>, Error> {
+        if self.batch.is_empty() {
+            self.refill()?;
+        }
+        let mut sizes = self.batch.iter().map(|request| request.object_bytes.max(1));
+        Ok(sizes.next().filter(|&first| sizes.all(|bytes| bytes == first)))
+    }
+
+    /// What a survey would at least find, where that is known before the trace is read.
+    pub fn forecast(&self) -> Option<Survey> {
+        self.source.forecast(self.reads_only, self.left)
+    }
+
+    pub(crate) fn page_bytes(&self) -> u64 {
+        self.page_bytes
+    }
+
+    /// Has its times read, unless the options forbid it, and says whether there are any.
+    pub(crate) fn keep_times(&mut self) -> bool {
+        !self.no_times && self.source.keep_times()
     }
 
     /// The file's format, as it was given or recognised.
@@ -242,6 +334,24 @@ impl<'a> Trace<'a> {
                 let Some(request) = self.next_request()? else { break };
                 accesses.extend(request.accesses());
             }
+        }
+        Ok(())
+    }
+
+    /// The same for a trace of objects, with the size of each.
+    pub(crate) fn fill_with_sizes(
+        &mut self,
+        accesses: &mut Vec<Access>,
+        sizes: &mut Vec<u64>,
+        count: usize,
+    ) -> Result<(), Error> {
+        accesses.clear();
+        sizes.clear();
+        while accesses.len() < count
+            && let Some(request) = self.next_request()?
+        {
+            accesses.push(request.access(0));
+            sizes.push(request.object_bytes);
         }
         Ok(())
     }
@@ -284,6 +394,35 @@ impl<'a> Trace<'a> {
         self.source.read(&mut self.batch, &mut self.notes)?;
         if self.batch.is_empty() {
             self.left = 0;
+        }
+        match self.sizing {
+            _ if !self.has_sizes() => Ok(()),
+            Sizing::All(bytes) if self.batch.iter().any(|it| it.object_bytes.max(1) != bytes) => {
+                Err(Error::SizesDiffer)
+            }
+            Sizing::Split => self.split_objects(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives each object a run of pages of its own. In a trace of pages, they keep their numbers.
+    fn split_objects(&mut self) -> Result<(), Error> {
+        let page_bytes = self.page_bytes;
+        let is_small = |request: &Request| request.object_bytes <= page_bytes;
+        let starts_small =
+            *self.starts_small.get_or_insert_with(|| self.batch.iter().all(is_small));
+        for request in self.batch.iter_mut().filter(|it| it.pages > 0) {
+            if starts_small && is_small(request) {
+                continue;
+            }
+            let Key { file, page } = request.first;
+            let hashed = Volume::default().and(&file.to_le_bytes()).key_of(&page.to_le_bytes());
+            let first = Key { page: (hashed.page >> 1) & !(REQUEST_PAGES_MAX - 1), ..hashed };
+            let pages = request.object_bytes.div_ceil(page_bytes).max(1);
+            let run = Request::run(first, pages).map_err(|problem| {
+                Error::Unsuitable(format!("{problem}; raise --page-size, or give --no-sizes"))
+            })?;
+            *request = Request { first, pages: run.pages, object_bytes: page_bytes, ..*request };
         }
         Ok(())
     }

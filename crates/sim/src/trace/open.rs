@@ -3,9 +3,12 @@
 use std::io::{self, BufReader, Cursor, Read};
 
 use super::binary::{self, Binary};
+use super::lines::{self, Lines};
 use super::recorded::Recorded;
+use super::start::Start;
 use super::text::Text;
-use super::{Format, ReadOptions, Source};
+use super::{Format, ReadOptions, Source, json};
+use crate::memory::Memory;
 use crate::{Error, recording};
 
 pub(super) type Input<'a> = Box<dyn Read + Send + 'a>;
@@ -15,6 +18,10 @@ pub(super) const BUFFER_BYTES: usize = 128 << 10;
 const SAMPLE_BYTES: usize = 480 * 32;
 /// That of `zstd --long=31`, with which some public traces are packed.
 const ZSTD_WINDOW_LOG_MAX: u32 = 31;
+/// The greatest without `--long` or `--ultra`.
+const ZSTD_WINDOW_LOG_USUAL: u32 = 23;
+/// Of blktrace's records, on a little-endian machine.
+const BLKTRACE_MAGIC: &[u8] = b"\x07\x74\x61\x65";
 const OTHER_FORMATS: [(usize, &[u8], &str); 6] = [
     (4, b"1AY&SY", "compressed with bzip2"),
     (0, b"\x04\x22\x4d\x18", "compressed with lz4"),
@@ -30,14 +37,9 @@ pub(super) fn open<'a>(
     notes: &mut Vec<String>,
 ) -> Result<(Box<dyn Source + 'a>, Format), Error> {
     let splitter = options.splitter()?;
-    let (start, failure, input) = peek(decompressed(input)?, SAMPLE_BYTES);
-    let is_at = |at: usize, magic| start.get(at..).is_some_and(|it| it.starts_with(magic));
-    if let Some((.., what)) = OTHER_FORMATS.iter().find(|(at, magic, _)| is_at(*at, magic)) {
-        return Err(Error::offset(
-            0,
-            format!("this is {what}; unpack it, or pipe it in with - as the trace"),
-        ));
-    }
+    let (input, is_compressed) = decompressed(input)?;
+    let (start, failure, input) = peek(input, SAMPLE_BYTES);
+    refuse_other_formats(&start)?;
     if start.starts_with(recording::MAGIC) || options.format == Some(Format::Downstack) {
         return Ok((Box::new(Recorded::new(input, options, notes)?), Format::Downstack));
     } else if !options.classes.is_empty() {
@@ -74,14 +76,57 @@ pub(super) fn open<'a>(
                     format!("this is text, so --format {format} does not fit"),
                 ));
             }
-            Ok((Box::new(Binary::new(input, format, &start, splitter, options, notes)?), format))
+            let mut binary = Binary::new(input, format, &start, splitter, options, notes)?;
+            binary.file_bytes = options.file_bytes.filter(|_| !is_compressed);
+            Ok((Box::new(binary), format))
         }
-        None => {
-            let text = Text::new(input, splitter, options, notes)?;
-            let format = text.format();
-            Ok((Box::new(text), format))
-        }
+        None => open_text(input, options, notes),
     }
+}
+
+fn refuse_other_formats(start: &[u8]) -> Result<(), Error> {
+    let is_at = |at: usize, magic| start.get(at..).is_some_and(|it| it.starts_with(magic));
+    let problem = match OTHER_FORMATS.iter().find(|(at, magic, _)| is_at(*at, magic)) {
+        Some((.., what)) => format!("this is {what}; unpack it, or pipe it in with - as the trace"),
+        None if is_at(0, BLKTRACE_MAGIC) => {
+            "this is from blktrace; pipe in what blkparse makes of it, with - as the trace".into()
+        }
+        None => return Ok(()),
+    };
+    Err(Error::offset(0, problem))
+}
+
+fn open_text<'a>(
+    input: Input<'a>,
+    options: &ReadOptions,
+    notes: &mut Vec<String>,
+) -> Result<(Box<dyn Source + 'a>, Format), Error> {
+    let mut start = Start::read(Box::new(downstack_text::decoded(input)), options.skip_lines)?;
+    let format = match options.format {
+        None if options.delimiter.is_none() && json::is_json(&start) => Some(Format::Jsonl),
+        None if !options.has_columns() => lines::recognise(&start),
+        format => format,
+    };
+    let text = match format {
+        Some(format) if format.is_log() => {
+            return Ok((Box::new(Lines::new(start, format, options, notes)?), format));
+        }
+        Some(Format::Jsonl) => {
+            if options.delimiter.is_some() || options.header.is_some() || !options.quotes {
+                return Err(Error::Unsuitable(
+                    "jsonl has no delimiter, header or quotes to choose".into(),
+                ));
+            }
+            let options = ReadOptions { format, header: Some(true), ..options.clone() };
+            Text::new(json::as_rows(start)?, &options, notes)?
+        }
+        _ => {
+            start.take_w3c_fields();
+            Text::new(start, options, notes)?
+        }
+    };
+    let format = text.format();
+    Ok((Box::new(text), format))
 }
 
 /// The first bytes, why they are fewer if reading failed, and a reader that still has both.
@@ -112,7 +157,8 @@ impl Read for Failed {
     }
 }
 
-fn decompressed(input: Input<'_>) -> Result<Input<'_>, Error> {
+/// Also says whether it was compressed.
+fn decompressed(input: Input<'_>) -> Result<(Input<'_>, bool), Error> {
     let (magic, _, input) = peek(input, 6);
     let buffered = |input| BufReader::with_capacity(BUFFER_BYTES, input);
     let (codec, inner): (_, Input<'_>) = match magic[..] {
@@ -122,15 +168,16 @@ fn decompressed(input: Input<'_>) -> Result<Input<'_>, Error> {
         // pzstd starts with a frame that is to be skipped.
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, 4, 0] => {
             let mut decoder = zstd::Decoder::with_buffer(buffered(input))?;
-            decoder.window_log_max(ZSTD_WINDOW_LOG_MAX)?;
+            let fitting = (Memory::free().bytes / 2).max(1).ilog2();
+            decoder.window_log_max(fitting.clamp(ZSTD_WINDOW_LOG_USUAL, ZSTD_WINDOW_LOG_MAX))?;
             ("zstd", Box::new(decoder))
         }
         [0xfd, b'7', b'z', b'X', b'Z', 0] => {
             ("xz", Box::new(lzma_rust2::XzReader::new(buffered(input), true)))
         }
-        _ => return Ok(input),
+        _ => return Ok((input, false)),
     };
-    Ok(Box::new(Decompressed { codec, inner }))
+    Ok((Box::new(Decompressed { codec, inner }), true))
 }
 
 /// Says what a decoder's errors are about.
@@ -143,6 +190,10 @@ impl Read for Decompressed<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.inner.read(buffer).map_err(|error| match error.raw_os_error() {
             Some(_) => error,
+            None if error.to_string().contains("too much memory") => io::Error::other(format!(
+                "unpacking this {} data needs more memory than is free; unpack it to a file elsewhere",
+                self.codec
+            )),
             None => io::Error::other(format!(
                 "the {} data is cut short or damaged ({error}); --limit reads only what comes before",
                 self.codec

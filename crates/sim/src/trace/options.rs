@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use downstack_control::agent::ClassRule;
 use downstack_text::Column;
 
-use super::Splitter;
+use super::{Splitter, TimeUnit};
 use crate::Error;
 
 const PAGE_BYTES: std::ops::RangeInclusive<u64> = 512..=1 << 30;
@@ -32,9 +32,40 @@ pub enum Format {
     Msr,
     /// What `downstack record` writes.
     Downstack,
+    /// Alibaba's block traces.
+    Alibaba,
+    /// Tencent's block traces.
+    Tencent,
+    /// The Storage Performance Council's block traces, as UMass publishes them.
+    Spc,
+    /// A JSON object a line, whose keys are understood as the columns of csv are.
+    Jsonl,
+    /// fio's iolog, versions 2 and 3.
+    Fio,
+    /// What blkparse prints by default.
+    Blkparse,
+    /// What strace prints.
+    Strace,
+    /// A web server's log, in the common or the combined format.
+    AccessLog,
 }
 
-const NAMES: [(Format, &str); 9] = [
+/// What becomes of the sizes of a trace's objects.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sizing {
+    /// An object is one access, which has a size.
+    #[default]
+    Honour,
+    /// The same, and any size but this is [`Error::SizesDiffer`]. With 1, so is any above 1.
+    All(u64),
+    /// An object is one page.
+    Ignore,
+    /// An object is as many pages as it fills, as a file is in the page cache.
+    Split,
+}
+
+const NAMES: [(Format, &str); 17] = [
     (Format::Txt, "txt"),
     (Format::Csv, "csv"),
     (Format::Arc, "arc"),
@@ -44,6 +75,14 @@ const NAMES: [(Format, &str); 9] = [
     (Format::Twitter, "twitter"),
     (Format::Msr, "msr"),
     (Format::Downstack, "downstack"),
+    (Format::Alibaba, "alibaba"),
+    (Format::Tencent, "tencent"),
+    (Format::Spc, "spc"),
+    (Format::Jsonl, "jsonl"),
+    (Format::Fio, "fio"),
+    (Format::Blkparse, "blkparse"),
+    (Format::Strace, "strace"),
+    (Format::AccessLog, "access-log"),
 ];
 
 impl Format {
@@ -57,6 +96,16 @@ impl Format {
     pub(super) fn is_binary(self) -> bool {
         matches!(self, Self::Cache2k | Self::OracleGeneral | Self::Vscsi)
     }
+
+    /// Whether its columns are found by their names, or chosen.
+    pub(super) fn has_free_columns(self) -> bool {
+        matches!(self, Self::Csv | Self::Jsonl)
+    }
+
+    /// Whether it is a program's log, which has no columns.
+    pub(super) fn is_log(self) -> bool {
+        matches!(self, Self::Fio | Self::Blkparse | Self::Strace | Self::AccessLog)
+    }
 }
 
 impl FromStr for Format {
@@ -69,6 +118,8 @@ impl FromStr for Format {
             "lirs" => "txt",
             "lis" => "arc",
             "tsv" => "csv",
+            "ndjson" => "jsonl",
+            "iolog" => "fio",
             name => name,
         };
         let found = NAMES.iter().find(|(_, known)| *known == name);
@@ -90,6 +141,10 @@ pub struct ReadOptions {
     pub format: Option<Format>,
     /// What its name suggests. It counts only where the contents leave a doubt.
     pub hint: Option<Format>,
+    /// Its length, which lets a run that is too large be refused before the file is read.
+    pub file_bytes: Option<u64>,
+    /// What becomes of the sizes of objects.
+    pub sizing: Sizing,
     /// The size of the pages that block requests are split into.
     pub page_size: u64,
     /// Whether they are split. If not, a request is one access, whose id is its address.
@@ -112,14 +167,24 @@ pub struct ReadOptions {
     pub offset_column: Option<Column>,
     /// How many bytes an address counts.
     pub offset_unit: Option<u64>,
-    /// The column of lengths in bytes.
+    /// The column of the lengths of block I/O, or of the sizes of objects.
     pub size_column: Option<Column>,
+    /// How many bytes a length or a size counts.
+    pub size_unit: Option<u64>,
     /// The columns that say which disk or file an id or address is in.
     pub volume_columns: Vec<Column>,
+    /// Whether no column says so.
+    pub one_volume: bool,
     /// The column that tells reads from writes.
     pub op_column: Option<Column>,
     /// The column of classes, from 0 to 15.
     pub class_column: Option<Column>,
+    /// The column of times.
+    pub time_column: Option<Column>,
+    /// What the times count.
+    pub time_unit: Option<TimeUnit>,
+    /// Whether a conversion leaves the times out.
+    pub no_times: bool,
     /// For a recording, rules by thread name and path that replace its own classes.
     pub classes: Vec<ClassRule>,
 }
@@ -129,6 +194,8 @@ impl Default for ReadOptions {
         Self {
             format: None,
             hint: None,
+            file_bytes: None,
+            sizing: Sizing::Honour,
             page_size: 4096,
             split: true,
             reads_only: false,
@@ -141,9 +208,14 @@ impl Default for ReadOptions {
             offset_column: None,
             offset_unit: None,
             size_column: None,
+            size_unit: None,
             volume_columns: Vec::new(),
+            one_volume: false,
             op_column: None,
             class_column: None,
+            time_column: None,
+            time_unit: None,
+            no_times: false,
             classes: Vec::new(),
         }
     }
@@ -157,6 +229,9 @@ impl ReadOptions {
         }
         if self.offset_unit == Some(0) {
             return Err(Error::Range("--offset-unit is at least 1 byte".into()));
+        }
+        if self.size_unit == Some(0) {
+            return Err(Error::Range("--size-unit is at least 1 byte".into()));
         }
         if self.offset_unit.is_some() && !self.split {
             return Err(Error::Unsuitable("--offset-unit has no effect with --no-split".into()));
@@ -174,14 +249,23 @@ impl ReadOptions {
 
     /// Whether any option is one for text.
     pub(super) fn has_layout(&self) -> bool {
-        let has_lines =
-            self.delimiter.is_some() || self.header == Some(true) || self.skip_lines > 0;
-        has_lines || self.columns().next().is_some()
+        self.skip_lines > 0 || self.has_columns()
+    }
+
+    /// Whether any option is one for text in columns.
+    pub(super) fn has_columns(&self) -> bool {
+        let has_units = self.size_unit.is_some() || self.time_unit.is_some();
+        self.delimiter.is_some() || self.header == Some(true) || has_units || self.chooses_columns()
+    }
+
+    pub(super) fn chooses_columns(&self) -> bool {
+        self.one_volume || self.columns().next().is_some()
     }
 
     pub(super) fn columns(&self) -> impl Iterator<Item = &Column> {
         let Self { id_column, offset_column, size_column, op_column, class_column, .. } = self;
-        let single = [id_column, offset_column, size_column, op_column, class_column];
+        let single =
+            [id_column, offset_column, size_column, op_column, class_column, &self.time_column];
         single.into_iter().flatten().chain(&self.volume_columns)
     }
 }

@@ -98,7 +98,7 @@ impl<'a> Recorded<'a> {
             },
             thread,
             seconds: (self.facts.last.milliseconds / 1000) as u32,
-            object_bytes: self.facts.header.page_bytes as u32,
+            object_bytes: self.facts.header.page_bytes,
         })
     }
 
@@ -126,6 +126,10 @@ impl Source for Recorded<'_> {
             }
         }
         if requests.is_empty() { self.end.replace(Ok(())).unwrap_or(Ok(())) } else { Ok(()) }
+    }
+
+    fn keep_times(&mut self) -> bool {
+        true
     }
 
     fn facts(&self) -> Option<&Facts> {

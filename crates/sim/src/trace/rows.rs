@@ -30,6 +30,8 @@ pub(super) struct Inspector {
     has_words: bool,
     /// The line and the first field of the latest request, if that could be a row of totals.
     summary: Option<(u64, String)>,
+    /// The first request, if any column is doubtful.
+    first: Option<Record>,
 }
 
 impl Inspector {
@@ -62,10 +64,34 @@ impl Inspector {
             }
         }
         self.check_columns(row, layout, notes).map_err(|problem| Error::line(line, problem))?;
-        if !matches!(layout.roles.target, Target::Id(0)) {
-            self.watch_for_totals(row, notes);
+        let starts_with_id = layout.roles.target == Target::Id(0);
+        if layout.format != Format::Jsonl && (!starts_with_id || layout.roles.size.is_some()) {
+            self.watch_for_totals(row, starts_with_id, notes);
+        }
+        if !layout.roles.doubtful.is_empty() && self.summary.is_none() {
+            self.check_doubtful(row, layout).map_err(|problem| Error::line(line, problem))?;
         }
         Ok(true)
+    }
+
+    /// To ignore a column that names files would merge their pages.
+    fn check_doubtful(&mut self, row: &Record, layout: &Layout) -> Result<(), String> {
+        let first = self.first.get_or_insert_with(|| row.clone());
+        let changed = layout.roles.doubtful.iter().find(|&&at| row.field(at) != first.field(at));
+        let (Some(&at), Some(header)) = (changed, &layout.header) else { return Ok(()) };
+        let volumes = layout.roles.volumes.iter().chain([&at]).map(|at| (at + 1).to_string());
+        let otherwise = match layout.roles.volumes.len() {
+            0 => "--one-volume".into(),
+            known => {
+                format!("--volume-column {}", Vec::from_iter(volumes.clone().take(known)).join(","))
+            }
+        };
+        Err(format!(
+            "column {} {} could say which file, disk or site a row uses; if so give --volume-column {}, and if not {otherwise}",
+            at + 1,
+            quoted(header.field(at)),
+            Vec::from_iter(volumes).join(",")
+        ))
     }
 
     /// There are no more rows.
@@ -153,8 +179,8 @@ impl Inspector {
         Ok(())
     }
 
-    /// Totals start with a word for them, or with the first field that is not a number.
-    fn watch_for_totals(&mut self, row: &Record, notes: &mut Vec<String>) {
+    /// Totals start with a word for them, or with the first field that is neither a number nor an id.
+    fn watch_for_totals(&mut self, row: &Record, starts_with_id: bool, notes: &mut Vec<String>) {
         if let Some((line, start)) = self.summary.take() {
             self.note(Oddity::Summary, notes, || {
                 format!("line {line} starts with {start}, and is read as a request; remove it if it has totals")
@@ -166,7 +192,9 @@ impl Inspector {
             return;
         }
         let is_first_word = !std::mem::replace(&mut self.has_words, true) && self.has_digits;
-        if is_first_word || is_any_of(start.strip_suffix(b":").unwrap_or(start), &SUMMARIES) {
+        if (is_first_word && !starts_with_id)
+            || is_any_of(start.strip_suffix(b":").unwrap_or(start), &SUMMARIES)
+        {
             self.summary = Some((row.line, quoted(start)));
         }
     }

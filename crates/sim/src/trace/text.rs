@@ -1,29 +1,22 @@
-//! The formats that are text: a request to a row.
+//! The formats that are text in columns: a request to a row.
 
-use std::io::{BufReader, Read};
+use std::io::BufReader;
 
 use downstack_policy::eviction::{Class, Key};
 use downstack_text::{Record, Records, quoted};
-use rustc_hash::FxHashMap;
-use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use super::columns::Target;
+use super::columns::{Length, Target};
+use super::fields::{Op, amount, class_of, digits, whole_number};
 use super::layout::{Layout, Sample};
-use super::open::{BUFFER_BYTES, Input, replayed};
+use super::open::Input;
 use super::rows::Inspector;
-use super::{BATCH, Format, ReadOptions, Request, Source, Splitter, scsi_writes};
+use super::start::Start;
+use super::time::Clock;
+use super::volumes::{HASHED, Volume, Volumes};
+use super::{
+    BATCH, Format, ReadOptions, Request, SECTOR_BYTES, Sizing, Source, Splitter, object_bytes,
+};
 use crate::Error;
-
-const SAMPLE_BYTES: usize = 256 << 10;
-/// A sample grows, up to this, until it has a few lines.
-const LONG_SAMPLE_BYTES: usize = 64 << 20;
-const SAMPLE_LINES_MIN: u64 = 4;
-const VOLUMES_MAX: usize = 1 << 22;
-/// Set in the `file` of a key that is the hash of a string, and in no volume's number.
-const HASHED: u32 = 1 << 31;
-/// Windows counts time in these, from so many seconds before 1970.
-const WINDOWS_TICKS_PER_SECOND: u64 = 10_000_000;
-const WINDOWS_EPOCH_SECONDS: u64 = 11_644_473_600;
 
 pub(super) struct Text<'a> {
     records: Records<BufReader<Input<'a>>>,
@@ -31,105 +24,81 @@ pub(super) struct Text<'a> {
     layout: Layout,
     inspector: Inspector,
     splitter: Splitter,
-    /// By the hash of their names.
-    volumes: FxHashMap<u128, u32>,
-    /// How many ids have been numbers, and how many strings.
-    kinds: [u64; 2],
+    reads_only: bool,
+    reads_sizes: bool,
+    volumes: Volumes,
+    /// `None` if times are not wanted.
+    clock: Option<Clock>,
+    /// Whether an id has been a number, and whether one has been a string.
+    kinds: [bool; 2],
+    /// Whether a row has moved no data, and whether one has had no size.
+    has_met_other_op: bool,
+    has_met_no_size: bool,
     /// What follows the requests that have been given.
     failure: Option<Error>,
 }
 
-/// Decimal digits, and nothing else.
-pub(super) fn whole_number(field: &[u8]) -> Option<u64> {
-    let add = |sum: u64, &byte: &u8| {
-        sum.checked_mul(10)?.checked_add(char::from(byte).to_digit(10)?.into())
-    };
-    field.iter().try_fold(0, add).filter(|_| !field.is_empty())
+/// A row's fields. What follows a Twitter key is counted from the row's end.
+#[derive(Clone, Copy)]
+struct Row<'a> {
+    record: &'a Record,
+    /// How many more columns it has than its format.
+    extra: usize,
 }
 
-pub(super) fn class_of(field: &[u8]) -> Option<Class> {
-    Class::new(whole_number(field)?.try_into().ok()?)
-}
-
-/// A time without its fraction. That of `msr` is counted from 1970, unless it is earlier.
-fn seconds_of(field: &[u8], format: Format) -> Option<u32> {
-    let mut parts = field.splitn(2, |&byte| byte == b'.');
-    let mut time = whole_number(parts.next()?)?;
-    if !parts.all(|fraction| fraction.iter().all(u8::is_ascii_digit)) {
-        return None;
+impl<'a> Row<'a> {
+    #[inline]
+    fn field(self, at: usize) -> &'a [u8] {
+        self.record.field(if at > 1 { at + self.extra } else { at })
     }
-    if format == Format::Msr {
-        time /= WINDOWS_TICKS_PER_SECOND;
-        time = time.checked_sub(WINDOWS_EPOCH_SECONDS).unwrap_or(time);
-    }
-    time.try_into().ok()
-}
 
-/// Whether an operation is anything but a read.
-fn writes(op: &[u8]) -> Option<bool> {
-    let op = str::from_utf8(op).ok()?.to_ascii_lowercase();
-    match op.as_str() {
-        "r" | "read" | "get" | "gets" => Some(false),
-        "w" | "write" | "put" | "set" | "add" | "replace" | "cas" | "append" | "prepend"
-        | "delete" | "incr" | "decr" => Some(true),
-        code => scsi_writes(u16::from_str_radix(code.trim_start_matches("0x"), 16).ok()?),
+    #[cold]
+    fn wrong(self, at: usize, why: &str) -> String {
+        format!("column {} has {}, {why}", at + 1, quoted(self.field(at)))
+    }
+
+    #[inline]
+    fn number(self, at: usize) -> Result<u64, String> {
+        amount(self.field(at)).ok_or_else(|| self.wrong(at, "which is not a whole number"))
+    }
+
+    /// The length of block I/O, in bytes.
+    fn length(self, Length { column, unit, is_guess }: Length) -> Result<u64, String> {
+        let length = self.number(column)?;
+        if is_guess && !length.is_multiple_of(SECTOR_BYTES) {
+            let why = "which is not whole sectors; say what it counts with --size-unit: 1 for bytes, 512 for sectors";
+            return Err(self.wrong(column, why));
+        }
+        length.checked_mul(unit).ok_or_else(|| "this request ends beyond 16 EiB".into())
     }
 }
 
 impl<'a> Text<'a> {
     pub(super) fn new(
-        input: Input<'a>,
-        splitter: Splitter,
+        start: Start<'a>,
         options: &ReadOptions,
         notes: &mut Vec<String>,
     ) -> Result<Self, Error> {
-        let (mut text, mut start) = (downstack_text::decoded(input), Vec::new());
-        let lines = |start: &[u8], end| start.iter().filter(|&&byte| byte == end).count() as u64;
-        // An error here comes again in its place, unless `--limit` ends the reading before it.
-        let (is_whole, failure) = loop {
-            let more = SAMPLE_BYTES.max(start.len());
-            match text.by_ref().take(more as u64).read_to_end(&mut start) {
-                Ok(len) if len < more => break (true, None),
-                Err(error) => break (false, Some(error)),
-                Ok(_) => {}
-            }
-            let found = lines(&start, b'\n').max(lines(&start, b'\r'));
-            if found > options.skip_lines.saturating_add(SAMPLE_LINES_MIN)
-                || start.len() >= LONG_SAMPLE_BYTES
-            {
-                break (false, None);
-            }
-        };
-        let newline = downstack_text::newline(&start);
-        // Excel's way of naming the delimiter.
-        let separator = match start[..] {
-            [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] => Some(delimiter),
-            _ => None,
-        };
-        let skip_lines = options.skip_lines.max(separator.is_some().into());
-        if !is_whole && failure.is_none() && lines(&start, newline) < skip_lines {
-            return Err(Error::Range("--skip-lines can pass over at most 64 MiB".into()));
-        }
-        let skipped = start.split_inclusive(|&byte| byte == newline).take(skip_lines as usize);
-        start.drain(..skipped.map(<[u8]>::len).sum::<usize>());
-        let first_line = skip_lines.min(LONG_SAMPLE_BYTES as u64) + 1;
-        let layout = Sample { bytes: &start, is_whole, first_line, separator }
+        let Start { is_whole, first_line, newline, separator, .. } = start;
+        let layout = Sample { bytes: &start.bytes, is_whole, first_line, separator }
             .layout(newline, options, notes)?;
+        let splitter = options.splitter()?;
         if matches!(layout.roles.target, Target::Block { .. }) {
             notes.extend(splitter.note());
         }
-        let input = replayed(start, failure, text);
-        let records =
-            Records::new(BufReader::with_capacity(BUFFER_BYTES, input), layout.dialect, first_line);
-        let (record, inspector, volumes) = Default::default();
         Ok(Self {
-            records,
-            record,
+            records: Records::new(start.into_reader(), layout.dialect, first_line),
+            record: Record::default(),
             layout,
-            inspector,
+            inspector: Inspector::default(),
             splitter,
-            volumes,
-            kinds: [0; 2],
+            reads_only: options.reads_only,
+            reads_sizes: options.sizing != Sizing::Ignore,
+            volumes: Volumes::default(),
+            clock: None,
+            kinds: [false; 2],
+            has_met_other_op: false,
+            has_met_no_size: false,
             failure: None,
         })
     }
@@ -140,102 +109,173 @@ impl<'a> Text<'a> {
 
     fn next(&mut self, notes: &mut Vec<String>) -> Result<Option<Request>, Error> {
         while self.records.next(&mut self.record).map_err(Error::split)? {
-            if self.inspector.is_request(&self.record, &self.layout, notes)? {
-                let line = self.record.line;
-                return self.request(notes).map(Some).map_err(|problem| Error::line(line, problem));
+            let line = self.record.line;
+            if self.inspector.is_request(&self.record, &self.layout, notes)?
+                && let Some(request) = self.request(notes).map_err(|it| Error::line(line, it))?
+            {
+                return Ok(Some(request));
             }
         }
         self.inspector.finish().map(|()| None)
     }
 
-    fn request(&mut self, notes: &mut Vec<String>) -> Result<Request, String> {
-        let volume = self.volume()?;
-        let (row, roles) = (&self.record, &self.layout.roles);
-        // What follows a Twitter key is counted from the row's end.
-        let extra = row.filled_len().saturating_sub(self.layout.width);
-        let field = |at: usize| row.field(if at > 1 { at + extra } else { at });
-        let number = |at: usize| {
-            whole_number(field(at)).ok_or_else(|| {
-                format!("column {} has {}, which is not a whole number", at + 1, quoted(field(at)))
-            })
+    #[inline]
+    fn row(&self) -> Row<'_> {
+        let extra = match self.layout.roles.target {
+            Target::TwitterKey => self.record.filled_len().saturating_sub(self.layout.width),
+            _ => 0,
         };
-        let object_bytes = || whole_number(field(roles.size?))?.try_into().ok();
-        let mut object = |id: &[u8]| {
-            let key = key_of(volume, id).ok_or("this row has no id")?;
-            let kind = usize::from(key.file & HASHED != 0);
-            if self.kinds[kind] == 0 && self.kinds[1 - kind] > 0 {
-                notes.push(format!("some ids are plain numbers and some are not, from {} on line {}; all are compared as text", quoted(id), row.line));
-            }
-            self.kinds[kind] += 1;
-            Ok::<_, String>(Request {
-                object_bytes: object_bytes().unwrap_or(0),
-                ..Request::page(key)
-            })
-        };
-        let mut request = match roles.target {
-            Target::Id(at) => object(row.field(at))?,
-            Target::TwitterKey if extra == 0 => object(row.field(1))?,
-            Target::TwitterKey => object(
-                &Vec::from_iter((1..=1 + extra).map(|at| row.field(at)))
-                    .join(&self.layout.dialect.delimiter),
-            )?,
-            Target::Run => Request::run(Key { file: 0, page: number(0)? }, number(1)?)?,
-            Target::Block { offset, unit } => {
-                let bytes = roles.size.map_or(Ok(0), number)?;
-                self.splitter.request(volume, number(offset)?, unit, bytes)?
-            }
-        };
-        if let Some(at) = roles.op {
-            request.is_write = writes(field(at)).ok_or_else(|| {
-                format!(
-                    "column {} has {}, which is neither a read nor a write",
-                    at + 1,
-                    quoted(field(at))
-                )
-            })?;
-        }
-        if let Some(at) = roles.class {
-            request.class = class_of(field(at)).ok_or_else(|| {
-                format!(
-                    "column {} has {}, and a class is from 0 to {}",
-                    at + 1,
-                    quoted(field(at)),
-                    Class::MAX
-                )
-            })?;
-        }
-        let seconds = roles.seconds.and_then(|at| seconds_of(field(at), self.layout.format));
-        Ok(Request { seconds: seconds.unwrap_or(0), ..request })
+        Row { record: &self.record, extra }
     }
 
-    /// Volumes are numbered as they appear.
-    fn volume(&mut self) -> Result<u32, String> {
+    /// `None` for a row that moves no data.
+    fn request(&mut self, notes: &mut Vec<String>) -> Result<Option<Request>, String> {
+        let Some(is_write) = self.is_write(notes)? else { return Ok(None) };
+        let mut request = match self.layout.roles.target {
+            Target::Id(_) | Target::TwitterKey => {
+                let first = self.object(notes)?;
+                Request { object_bytes: self.object_bytes(notes)?, ..Request::page(first) }
+            }
+            Target::Run => {
+                Request::run(Key { file: 0, page: self.row().number(0)? }, self.row().number(1)?)?
+            }
+            Target::Block { offset, unit } => self.block(offset, unit)?,
+        };
+        request.is_write = is_write;
+        if let Some(at) = self.layout.roles.class {
+            request.class = class_of(self.row().field(at)).ok_or_else(|| {
+                self.row().wrong(at, &format!("and a class is from 0 to {}", Class::MAX))
+            })?;
+        }
+        if let (Some(clock), Some(time)) = (&mut self.clock, self.layout.roles.time) {
+            let field = self.record.field(time.column);
+            request.seconds = match time.date {
+                Some(date) => {
+                    clock.seconds(&[self.record.field(date), field].join(&b' '), notes)?
+                }
+                None => clock.seconds(field, notes)?,
+            };
+        }
+        Ok(Some(request))
+    }
+
+    /// `None` for a row that moves no data.
+    #[inline]
+    fn is_write(&mut self, notes: &mut Vec<String>) -> Result<Option<bool>, String> {
+        let (row, roles) = (self.row(), &self.layout.roles);
+        if roles.stage.is_some_and(|(at, stage)| row.field(at) != [stage]) {
+            return Ok(None);
+        }
+        let Some(at) = roles.op else { return Ok(Some(false)) };
+        let op = match row.field(at) {
+            code @ (b"0" | b"1") if self.layout.format == Format::Tencent => {
+                return Ok(Some(code == b"1"));
+            }
+            field => Op::of(field),
+        };
+        match op {
+            None if self.reads_only => Err(row.wrong(at, "which is neither a read nor a write")),
+            None | Some(Op::Read) => Ok(Some(false)),
+            Some(Op::Write) => Ok(Some(true)),
+            Some(op) => {
+                if !self.has_met_other_op {
+                    let (line, name) = (self.record.line, quoted(row.field(at)));
+                    notes.push(format!(
+                        "rows that neither read nor write are left out, from {name} on line {line}"
+                    ));
+                }
+                if op == Op::Close && roles.has_descriptors {
+                    self.volumes.forget(self.volume());
+                }
+                self.has_met_other_op = true;
+                Ok(None)
+            }
+        }
+    }
+
+    #[inline]
+    fn volume(&self) -> Volume {
         let names = self.layout.roles.volumes.iter().map(|&at| self.record.field(at));
-        if names.len() == 0 {
-            return Ok(0);
-        }
-        let hash = names.fold(0, |hash: u128, name| hash ^ xxh3_128_with_seed(name, hash as u64));
-        let next = self.volumes.len();
-        match *self.volumes.entry(hash).or_insert(next as u32) {
-            number if (number as usize) < VOLUMES_MAX => Ok(number),
-            _ => {
-                Err(format!("there are more than {VOLUMES_MAX} volumes; is --volume-column right?"))
-            }
+        names.fold(Volume::default(), Volume::and)
+    }
+
+    #[inline]
+    fn volume_number(&mut self) -> Result<u32, String> {
+        if self.layout.roles.volumes.is_empty() {
+            Ok(0)
+        } else {
+            self.volumes.number(self.volume())
         }
     }
-}
 
-/// A number stands for itself only if it is written the one usual way, so `7` and `007` differ.
-/// Anything else is hashed to 95 bits: in a trillion ids, the odds of a collision are 1 in 80,000.
-fn key_of(volume: u32, id: &[u8]) -> Option<Key> {
-    let id = id.trim_ascii();
-    match whole_number(id).filter(|_| id.len() == 1 || id[0] != b'0') {
-        Some(page) => Some(Key { file: volume, page }),
-        None if id.is_empty() => None,
-        None => {
-            let hash = xxh3_128_with_seed(id, volume.into());
-            Some(Key { file: (hash >> 64) as u32 | HASHED, page: hash as u64 })
+    fn block(&mut self, offset: usize, unit: u64) -> Result<Request, String> {
+        let volume = self.volume_number()?;
+        let (row, roles) = (self.row(), &self.layout.roles);
+        let hex = roles.has_bare_hex.then(|| digits(row.field(offset), 16)).flatten();
+        let address = hex.map_or_else(|| row.number(offset), Ok)?;
+        let size = roles.size.filter(|_| self.splitter.splits || self.reads_sizes);
+        self.splitter.request(volume, address, unit, size.map_or(Ok(0), |it| row.length(it))?)
+    }
+
+    /// A number stands for itself only if it is written the one usual way, so `7` and `007` differ,
+    /// unless the ids are known to be numbers. Anything else is hashed.
+    #[inline]
+    fn object(&mut self, notes: &mut Vec<String>) -> Result<Key, String> {
+        let (Row { record, extra }, roles) = (self.row(), &self.layout.roles);
+        let joined;
+        let id = if extra == 0 {
+            record.field(roles.target.column())
+        } else {
+            let parts = Vec::from_iter((1..=1 + extra).map(|at| record.field(at)));
+            joined = parts.join(&self.layout.dialect.delimiter);
+            &joined
+        };
+        let id = id.trim_ascii();
+        let number = if roles.has_numeric_ids {
+            amount(id)
+        } else {
+            whole_number(id).filter(|_| id.len() == 1 || id[0] != b'0')
+        };
+        let kind = usize::from(number.is_none());
+        if !self.kinds[kind] && self.kinds[1 - kind] && !id.is_empty() {
+            notes.push(format!(
+                "some ids are plain numbers and some are not, from {} on line {}; all are compared as text",
+                quoted(id),
+                record.line
+            ));
         }
+        let key = match number {
+            Some(page) => Key { file: self.volume_number()?, page },
+            None if id.is_empty() => return Err("this row has no id".into()),
+            None => self.volume().key_of(id),
+        };
+        self.kinds[usize::from(key.file & HASHED != 0)] = true;
+        Ok(key)
+    }
+
+    #[inline]
+    fn object_bytes(&mut self, notes: &mut Vec<String>) -> Result<u64, String> {
+        let (row, roles) = (self.row(), &self.layout.roles);
+        let Some(Length { column, unit, .. }) = roles.size.filter(|_| self.reads_sizes) else {
+            return Ok(roles.fixed_bytes.filter(|_| self.reads_sizes).unwrap_or(0));
+        };
+        let is_missing = |at| matches!(row.field(at), b"" | b"-");
+        let size = |at| match amount(row.field(at)) {
+            Some(size) => Ok(size),
+            None if is_missing(at) => Ok(0),
+            None => Err(row.wrong(at, "which is not a whole number; --no-sizes ignores the sizes")),
+        };
+        let value_bytes = object_bytes(size(column)?, unit)?;
+        let bytes =
+            object_bytes(value_bytes.saturating_add(roles.key_size.map_or(Ok(0), size)?), 1)?;
+        if !self.has_met_no_size && is_missing(column) {
+            notes.push(format!(
+                "a size that is missing counts as 0, from line {}",
+                self.record.line
+            ));
+            self.has_met_no_size = true;
+        }
+        Ok(bytes)
     }
 }
 
@@ -249,5 +289,16 @@ impl Source for Text<'_> {
             }
         }
         if requests.is_empty() { self.failure.take().map_or(Ok(()), Err) } else { Ok(()) }
+    }
+
+    fn has_sizes(&self) -> bool {
+        let roles = &self.layout.roles;
+        let is_split = matches!(roles.target, Target::Block { .. }) && self.splitter.splits;
+        !is_split && (roles.size.is_some() || roles.fixed_bytes.is_some())
+    }
+
+    fn keep_times(&mut self) -> bool {
+        self.clock = self.layout.roles.time.map(|time| Clock::new(time.unit));
+        self.clock.is_some()
     }
 }

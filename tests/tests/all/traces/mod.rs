@@ -1,5 +1,9 @@
 //! Traces in every format, as people save them, and damaged.
 
+mod columns;
+mod logs;
+mod times;
+
 use std::io::Write;
 
 use downstack_sim::{ReadOptions, Survey, Trace};
@@ -229,7 +233,7 @@ fn the_names_in_a_header_count_for_more_than_the_shape_of_the_rows() {
     let swapped = "time,host,disk,op,size,offset,latency\n1,a,0,Read,1,0,3\n2,a,0,Read,1,4096,3\n";
     assert_eq!(pattern("", swapped), "ab");
     refused("--format msr", swapped, "line 1: these are not the columns of msr");
-    refused("", format!("a,b,c,d,e,f,g\n{rows}"), "--format arc, msr or twitter");
+    refused("", format!("a,b,c,d,e,f,g\n{rows}"), "--format arc, msr, twitter");
     let clients = "time,client,key,size,ttl,op,status\n1,c,7,9,0,get,200\n2,c,8,9,0,get,200\n";
     assert_eq!(pattern("", clients), "ab");
     noted("", "time,key,key size,size,client,op,ttl\n1,k,1,9,0,get,0\n", "read as twitter");
@@ -258,9 +262,6 @@ fn pages_of_two_volumes_are_not_merged() {
         }
     }
     assert_eq!(pattern("--id-column lba", "disk,lba\n1,7\n2,7\n"), "ab");
-    let unknown = "table,page\n1,7\n2,7\n";
-    noted("", unknown, "ignoring column 1 \"table\" (--volume-column");
-    assert_eq!([pattern("", unknown), pattern("--volume-column table", unknown)], ["aa", "ab"]);
 }
 
 #[test]
@@ -361,7 +362,7 @@ fn a_conversion_keeps_the_times_and_writes_what_the_name_promises() {
         downstack("trace convert -", b"time,id\n2.5,7\n").success(),
         "time,id,size\n2,7,1\n"
     );
-    assert!(downstack("trace convert -", b"time,id\n9:30,7\n").err.contains("written as 0"));
+    assert!(downstack("trace convert -", b"7\n").err.contains("written as 0"));
     for name in ["a.csv.bz2", "a.csv.zstd", "a.csv.GZ"] {
         downstack(&format!("trace convert - --output /no/such/{name}"), b"7\n")
             .fails_with("cannot be written; use `--output -`");
@@ -373,9 +374,9 @@ proptest! {
 
     #[test]
     fn any_bytes_give_accesses_or_an_error(
-        text in "(id|lba|size|get|Read|#|\\*|\"|,|,|;| |\t|\r|\n|\n|0|7|99999999999999999999|x){0,40}",
+        text in "(id|lba|size|len|fd|path|time|get|Read|0x|\\.0|-|:|#|\\*|\"|,|,|;| |\t|\r|\n|\n|0|7|99999999999999999999|x){0,40}",
         seed: u64,
-        format in prop::option::of(prop::sample::select(&["txt", "csv", "arc", "twitter", "msr", "vscsi", "oracle-general"][..])),
+        format in prop::option::of(prop::sample::select(&["txt", "csv", "arc", "twitter", "msr", "tencent", "vscsi", "oracle-general"][..])),
     ) {
         let mut options = ReadOptions::default();
         (options.format, options.limit, options.skip_lines) = (format.map(|it| it.parse().unwrap()), Some(1000), seed % 8 / 6);

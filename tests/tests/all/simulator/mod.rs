@@ -1,14 +1,19 @@
 //! `downstack sim` and its library: the policies' results, sizes, sampling and output.
 
+mod memory;
+mod sizes;
+
 use std::collections::HashSet;
 use std::fs;
+use std::io::Write;
+use std::process::{Command, Stdio};
 
 use downstack_eviction::Visitor;
 use downstack_policy::eviction::runtime::Engine;
 use downstack_policy::eviction::runtime::abi::{Event, Setup, Tables};
 use downstack_policy::eviction::{About, Cache, Folio, List, Policy};
 use downstack_sim::{Access, Failure, Plan, Survey, Trace};
-use downstack_tests::{downstack, scratch_dir};
+use downstack_tests::{binary, downstack, scratch_dir};
 use serde_json::json;
 
 fn misses(words: &str, input: &[u8]) -> Vec<u64> {
@@ -289,6 +294,45 @@ fn the_plot_has_a_curve_for_each_policy_and_keeps_a_name_as_text() {
     assert!(
         full.code == Some(2) && full.out.contains("belady") && full.err.contains("No space left")
     );
+}
+
+#[test]
+fn a_name_is_printed_without_its_control_characters() {
+    let folder = scratch_dir();
+    let name = |end: &str| format!("{}/a\x1b[2J\x07\u{9b}{end}", folder.path().display());
+    fs::write(name(""), "id,\x1b[31m\n1,x\n2,x\n").unwrap();
+    fs::write(name(".bad"), "id,size\n1,\x1b[31m\n").unwrap();
+    let (trace, plot) = (name(""), name(".svg"));
+    for words in [
+        format!("sim {trace} -p lru --plot {plot}"),
+        format!("sim {trace} --plot {}", name(".png")),
+        format!("sim {trace} --plot {}", name("/no/a.svg")),
+        format!("sim {}", name(".bad")),
+        format!("sim {}", name(".absent")),
+        format!("tune {trace}"),
+        format!("trace info {trace}"),
+        format!("trace convert {trace} --to csv --output {trace}"),
+        format!("trace convert {trace} --output {}", name(".gz")),
+    ] {
+        let ran = downstack(&words, b"");
+        let printed = ran.out + &ran.err;
+        assert!(printed.contains("[2J"), "{printed}");
+        assert!(!printed.contains(|it: char| it.is_control() && it != '\n'), "{printed:?}");
+    }
+    assert!(!fs::read_to_string(plot).unwrap().contains(['\x1b', '\x07', '\u{9b}']));
+}
+
+#[test]
+fn a_run_that_is_killed_leaves_no_file() {
+    let folder = scratch_dir();
+    let mut sim = Command::new(binary("downstack"));
+    sim.args(["sim", "-", "--pages", "9", "--plot"]).arg(folder.path().join("a.svg"));
+    let mut sim = sim.stdin(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    // This is more than a pipe holds, so it has begun to read.
+    sim.stdin.as_mut().unwrap().write_all(&b"7\n".repeat(1 << 18)).unwrap();
+    sim.kill().unwrap();
+    sim.wait().unwrap();
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
 
 #[test]
