@@ -1,23 +1,35 @@
 //! Functions. Those that hosts send are compiled away from the workers and the admin queues.
 
+mod turns;
+
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use downstack_chain::wire::{FunctionEntry, NAME_BYTES_MAX};
 use downstack_chain::{Batch, Reply, Usage};
 use downstack_kernel::Frames;
+use downstack_nvme::Nqn;
 use downstack_policy::abi::ENTRY_SYMBOL;
 use downstack_sandbox::{Code, LoadError, Program};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
-use tokio::sync::Semaphore;
+use tokio::sync::OnceCell;
 use zerocopy::FromZeros;
 
-use crate::limits::{COMPILERS_MAX, FUNCTIONS_MAX, LOAD_TIME_MAX, METERED_FUNCTIONS_MAX};
+use self::turns::Compilers;
+use crate::limits::{
+    CONTROLLER_FUNCTIONS_MAX, FUNCTIONS_MAX, LOAD_TIME_MAX, METERED_FUNCTIONS_MAX,
+};
 use crate::meters::{ChainMeter, Counter};
+
+/// How long a function may wait for a compiler. With the time to compile, that is within a host's
+/// usual timeout of 30 s.
+const WAIT_TIME_MAX: Duration = Duration::from_secs(10);
+/// The last places for functions are kept for hosts that have fewer than one controller may.
+const RESERVED_FUNCTIONS: usize = FUNCTIONS_MAX / 4;
 
 pub(crate) struct Function {
     /// That of its object.
@@ -112,8 +124,10 @@ impl fmt::Debug for Function {
 /// Every function that some controller has sent. Those that send the same object share its code.
 #[derive(Debug)]
 pub(crate) struct Functions {
-    compiled: Mutex<HashMap<[u8; 32], Weak<Function>>>,
-    compilers: Arc<Semaphore>,
+    compiled: Mutex<HashMap<[u8; 32], Sent>>,
+    compilers: Compilers,
+    /// One for each of Downstack's own, which are compiled once, wait for no other and take no place.
+    shipped: [OnceCell<Arc<Function>>; downstack_objects::FUNCTIONS.len()],
     workers: usize,
     /// Those of the configuration.
     pub(crate) installed: Mutex<Vec<Arc<Function>>>,
@@ -121,12 +135,20 @@ pub(crate) struct Functions {
     pub(crate) meters: Mutex<BTreeMap<String, Arc<[ChainMeter]>>>,
 }
 
+#[derive(Debug)]
+struct Sent {
+    function: Weak<Function>,
+    /// The one that sent it first.
+    host: Nqn,
+}
+
 impl Functions {
     pub(crate) fn new(workers: usize) -> Self {
         let (compiled, installed, meters) = Default::default();
         Self {
             compiled,
-            compilers: Arc::new(Semaphore::new(COMPILERS_MAX)),
+            compilers: Compilers::default(),
+            shipped: Default::default(),
             workers,
             installed,
             meters,
@@ -140,10 +162,6 @@ impl Functions {
 
     /// What an object that a host has sent is counted as. No installed function can have such a name.
     fn sent_name(&self, sha256: [u8; 32]) -> String {
-        let mut shipped = downstack_objects::FUNCTIONS.iter();
-        if let Some((name, _)) = shipped.find(|(_, object)| Sha256::digest(object)[..] == sha256) {
-            return format!("sent:{name}");
-        }
         let (name, meters) = (format!("sent:{}", hex::encode(&sha256[..6])), self.meters.lock());
         if meters.len() < METERED_FUNCTIONS_MAX || meters.contains_key(&name) {
             name
@@ -164,48 +182,73 @@ impl Functions {
     }
 
     /// The error is for the host to read.
-    pub(crate) async fn load(&self, object: Vec<u8>) -> Result<Arc<Function>, String> {
-        let deadline = Instant::now() + LOAD_TIME_MAX;
-        let loaded = tokio::time::timeout_at(deadline.into(), self.load_by(object, deadline)).await;
-        loaded.unwrap_or_else(|_| Err(LoadError::Deadline.to_string()))
-    }
-
-    async fn load_by(&self, object: Vec<u8>, deadline: Instant) -> Result<Arc<Function>, String> {
+    pub(crate) async fn load(&self, host: &Nqn, object: Vec<u8>) -> Result<Arc<Function>, String> {
+        let mut shipped = downstack_objects::FUNCTIONS.iter().zip(&self.shipped);
+        if let Some((&(name, object), once)) = shipped.find(|((_, it), _)| **it == object) {
+            return once.get_or_try_init(|| self.compile_shipped(name, object)).await.cloned();
+        }
         // Linking is quick, so a bad object is refused without waiting for a compiler.
-        let (name, code) = off_thread(move || {
+        let (sha256, code) = off_thread(move || {
             Ok((Sha256::digest(&object).into(), Code::link(&object, ENTRY_SYMBOL)?))
         })
         .await?;
-        if let Some(known) = self.find(name)? {
+        if let Some(known) = self.find(host, sha256)? {
             return Ok(known);
         }
-        let compiler = Arc::clone(&self.compilers).acquire_owned().await;
-        let program = off_thread(move || {
-            // The permit goes with the thread, which a timeout does not stop.
-            let _compiler = compiler;
-            code.compile(deadline)
-        });
-        let function = Arc::new(Function::new(
-            name,
-            None,
-            program.await?,
-            self.meters_of(&self.sent_name(name)),
-        ));
-        let function = self.find(name)?.unwrap_or(function);
-        self.compiled.lock().insert(name, Arc::downgrade(&function));
+        let turn = self.compilers.request(host, code.instruction_count() as u64);
+        let Ok(Ok(turn)) = tokio::time::timeout(WAIT_TIME_MAX, turn).await else {
+            return Err(format!(
+                "the target's compilers were busy for {WAIT_TIME_MAX:?}: try again"
+            ));
+        };
+        // Many controllers may have sent it at once.
+        if let Some(known) = self.find(host, sha256)? {
+            return Ok(known);
+        }
+        let deadline = Instant::now() + LOAD_TIME_MAX;
+        // The turn goes with the thread, which a timeout does not stop.
+        let compiled = off_thread(move || Ok((code.compile(deadline)?, turn)));
+        let compiled = tokio::time::timeout_at(deadline.into(), compiled).await;
+        let (program, _turn) = compiled.map_err(|_| LoadError::Deadline.to_string())??;
+        if let Some(known) = self.find(host, sha256)? {
+            return Ok(known);
+        }
+        let meters = self.meters_of(&self.sent_name(sha256));
+        let function = Arc::new(Function::new(sha256, None, program, meters));
+        let sent = Sent { function: Arc::downgrade(&function), host: host.clone() };
+        self.compiled.lock().insert(sha256, sent);
         Ok(function)
     }
 
-    /// The function of that name, or `None` if there is room for it.
-    fn find(&self, name: [u8; 32]) -> Result<Option<Arc<Function>>, String> {
+    async fn compile_shipped(
+        &self,
+        name: &str,
+        object: &'static [u8],
+    ) -> Result<Arc<Function>, String> {
+        let compile =
+            move || Code::link(object, ENTRY_SYMBOL)?.compile(Instant::now() + LOAD_TIME_MAX);
+        let program = off_thread(compile).await?;
+        let meters = self.meters_of(&format!("sent:{name}"));
+        Ok(Arc::new(Function::new(Sha256::digest(object).into(), None, program, meters)))
+    }
+
+    /// The function with that SHA-256, or `None` if `host` has room for it.
+    fn find(&self, host: &Nqn, sha256: [u8; 32]) -> Result<Option<Arc<Function>>, String> {
         let mut compiled = self.compiled.lock();
-        compiled.retain(|_, function| function.strong_count() > 0);
-        match compiled.get(&name).and_then(Weak::upgrade) {
-            None if compiled.len() >= FUNCTIONS_MAX => {
-                Err(format!("the target has its limit of {FUNCTIONS_MAX} functions"))
-            }
-            found => Ok(found),
+        compiled.retain(|_, sent| sent.function.strong_count() > 0);
+        if let Some(known) = compiled.get(&sha256).and_then(|sent| sent.function.upgrade()) {
+            return Ok(Some(known));
         }
+        if compiled.len() >= FUNCTIONS_MAX {
+            return Err(format!("the target has its limit of {FUNCTIONS_MAX} functions"));
+        }
+        let own = compiled.values().filter(|sent| sent.host == *host).count();
+        if compiled.len() >= FUNCTIONS_MAX - RESERVED_FUNCTIONS && own >= CONTROLLER_FUNCTIONS_MAX {
+            return Err(format!(
+                "this host has {own} functions, and the room left is for other hosts"
+            ));
+        }
+        Ok(None)
     }
 }
 
