@@ -2,8 +2,14 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+
+use downstack_nvme::Status;
+
+/// The first bytes of a response PDU without digests, and its length. It ends with the status.
+const RESPONSE_START: [u8; 3] = [5, 0, 24];
+const RESPONSE_BYTES: usize = 24;
 
 /// Stops when it is dropped.
 pub struct Proxy {
@@ -25,6 +31,11 @@ struct Shared {
     /// Bytes to stop at on their way to the target, and how often to let them pass first.
     trap: Mutex<Option<(Vec<u8>, usize)>>,
     holding: AtomicBool,
+    /// How many connections it has accepted, and how many of the first of them are frozen.
+    accepted: AtomicUsize,
+    frozen: AtomicUsize,
+    /// The statuses to put in the next responses.
+    failures: Mutex<Vec<Status>>,
 }
 
 impl Proxy {
@@ -47,6 +58,9 @@ impl Proxy {
             sent,
             trap,
             holding,
+            accepted: 0.into(),
+            frozen: 0.into(),
+            failures: Mutex::default(),
         });
         let proxy = Self {
             address: listener.local_addr().expect("it is bound"),
@@ -56,12 +70,13 @@ impl Proxy {
             for host in listener.incoming().flatten().take_while(|_| !shared.stopped.load(SeqCst)) {
                 let target = *shared.target.lock().expect("no thread has panicked");
                 let Ok(target) = TcpStream::connect(target) else { continue };
+                let number = shared.accepted.fetch_add(1, SeqCst);
                 for (from, to, inward) in [(&host, &target, true), (&target, &host, false)] {
                     let [from, to, kept] =
                         [from, to, from].map(|it| it.try_clone().expect("a descriptor is free"));
                     shared.streams.lock().expect("no thread has panicked").push(kept);
                     let shared = Arc::clone(&shared);
-                    std::thread::spawn(move || shared.relay(from, to, inward));
+                    std::thread::spawn(move || shared.relay(number, from, to, inward));
                 }
             }
         });
@@ -82,6 +97,22 @@ impl Proxy {
     pub fn cut_one(&self, earlier: usize) {
         let streams = self.shared.streams.lock().expect("no thread has panicked");
         streams[2 * earlier..][..2].iter().for_each(|it| drop(it.shutdown(Shutdown::Both)));
+    }
+
+    /// Delays all on the connections that it has now, even their ends, until [`Proxy::thaw`].
+    pub fn freeze(&self) {
+        self.shared.frozen.store(self.shared.accepted.load(SeqCst), SeqCst);
+    }
+
+    /// Lets them go on.
+    pub fn thaw(&self) {
+        self.shared.frozen.store(0, SeqCst);
+    }
+
+    /// Gives `status` to the next `count` responses that come alone, but for those on its first
+    /// connection, which is an admin queue.
+    pub fn fail_next_io(&self, status: Status, count: usize) {
+        *self.shared.failures.lock().expect("no thread has panicked") = vec![status; count];
     }
 
     /// Sends later connections to another target.
@@ -137,6 +168,21 @@ impl Shared {
             .for_each(|it| drop(it.shutdown(Shutdown::Both)));
     }
 
+    fn wait_while_frozen(&self, number: usize) {
+        while number < self.frozen.load(SeqCst) && !self.stopped.load(SeqCst) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+
+    fn fail_if_asked(&self, bytes: &mut [u8]) {
+        if bytes.len() == RESPONSE_BYTES
+            && bytes.starts_with(&RESPONSE_START)
+            && let Some(status) = self.failures.lock().expect("no thread has panicked").pop()
+        {
+            bytes[RESPONSE_BYTES - 2..].copy_from_slice(&status.to_field().to_le_bytes());
+        }
+    }
+
     fn hold_if_trapped(&self, bytes: &[u8]) {
         let mut trap = self.trap.lock().expect("no thread has panicked");
         let Some((marker, passes)) = &mut *trap else { return };
@@ -155,10 +201,11 @@ impl Shared {
         }
     }
 
-    fn relay(&self, mut from: TcpStream, mut to: TcpStream, inward: bool) {
+    fn relay(&self, number: usize, mut from: TcpStream, mut to: TcpStream, inward: bool) {
         let _ = to.set_nodelay(true);
         let mut buffer = vec![0; 64 << 10];
         while let Ok(len @ 1..) = from.read(&mut buffer) {
+            self.wait_while_frozen(number);
             let allowed = if inward {
                 self.allowance.fetch_sub(len as i64, SeqCst).clamp(0, len as i64) as usize
             } else {
@@ -173,10 +220,14 @@ impl Shared {
             {
                 bytes[at..][..new.len()].copy_from_slice(new);
             }
+            if !inward && number > 0 {
+                self.fail_if_asked(bytes);
+            }
             if (!self.silent.load(SeqCst) && to.write_all(bytes).is_err()) || allowed < len {
                 self.cut();
             }
         }
+        self.wait_while_frozen(number);
         let _ = to.shutdown(Shutdown::Both);
     }
 }

@@ -32,7 +32,7 @@ enum downstack_error_code {
     DOWNSTACK_STATUS = 6,           /* The target failed the command, as for a full or faulty disk. */
     DOWNSTACK_DENIED = 7,           /* The host is not admitted, or a secret is wrong. */
     DOWNSTACK_NOT_FOUND = 8,        /* The URL names nothing, or more than one thing. */
-    DOWNSTACK_REPLACED = 9,         /* The namespace is another disk now. */
+    DOWNSTACK_REPLACED = 9,         /* The namespace is gone, or is another disk now. */
     DOWNSTACK_WRITES_IN_DOUBT = 10, /* See downstack_namespace_flush(). */
     DOWNSTACK_REFUSED = 11,         /* The function's object cannot be loaded. */
     DOWNSTACK_FUNCTION_FAILED = 12, /* The function gave up, broke a rule or did not end. */
@@ -61,8 +61,7 @@ void downstack_options_destroy(downstack_options_t *options);
  * For files and RocksDB:
  *   url                      the target, if it is not where the kernel is connected
  * For RocksDB:
- *   sampling (0.01), cache_bytes (256MiB), tables_max (16384), reads_at_once (4), use_page_cache
- *   read_only                "true" for a database that is open read-only, and is no secondary */
+ *   sampling (0.01), cache_bytes (256MiB), tables_max (16384), reads_at_once (4), use_page_cache */
 int downstack_options_set(downstack_options_t *options, const char *name, const char *value,
                           char **error);
 
@@ -94,7 +93,7 @@ typedef struct downstack_answer {
     uint64_t reads;
     char *output;
     size_t output_len;
-    char *fallback; /* Why ordinary reads of the files answered, or NULL. */
+    char *fallback; /* Why it was not pushed down after all, or NULL. */
 } downstack_answer_t;
 
 /* ---- A namespace ---- */
@@ -113,10 +112,13 @@ int downstack_namespace_read(const downstack_namespace_t *disk, uint64_t offset,
 /* Whole blocks, which are durable after the next flush that succeeds. */
 int downstack_namespace_write(const downstack_namespace_t *disk, uint64_t offset, const void *bytes,
                               size_t len, char **error);
+/* If the connection was lost, or a flush failed, before some writes were flushed, they may be lost.
+ * Every flush, on any thread, then fails with DOWNSTACK_WRITES_IN_DOUBT until they have all been
+ * written again or given up. */
 int downstack_namespace_flush(const downstack_namespace_t *disk, char **error);
 /* Gives up the writes that are in doubt now, whichever thread made them. */
 void downstack_namespace_accept_lost_writes(const downstack_namespace_t *disk);
-/* On the target if that offers pushdown, and otherwise here. */
+/* On the target if that offers pushdown and has room, and otherwise here. */
 int downstack_namespace_run(const downstack_namespace_t *disk, const downstack_function_t *function,
                             const downstack_request_t *request, downstack_answer_t *answer,
                             char **error);
@@ -151,9 +153,8 @@ int downstack_filesystem_run(const downstack_filesystem_t *filesystem,
 typedef struct downstack_reader downstack_reader_t;
 typedef struct downstack_family downstack_family_t;
 
-/* `folder` must be that of the database whose handle is given later. Where RocksDB has no
- * rocksdb_get_db_identity(), as in 7.8, that of another which this process has open goes unnoticed.
- * Fails only if it cannot be read or an option is invalid. Without pushdown, RocksDB answers. */
+/* `folder` is that of the database whose handle is given later. With any other, RocksDB answers
+ * every get. Fails only if the folder cannot be read or an option is invalid. */
 downstack_reader_t *downstack_reader_open(const char *folder, const downstack_options_t *options,
                                           char **error);
 void downstack_reader_destroy(downstack_reader_t *reader);

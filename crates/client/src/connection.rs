@@ -15,10 +15,10 @@ use downstack_nvme::Command;
 use downstack_nvme::host::{Completed, Queue, Returns};
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use tokio::io::{AsyncRead, Interest, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, SetOnce, oneshot};
 
 use crate::outbox::Outbox;
 use crate::{Error, Options, Traffic};
@@ -34,15 +34,35 @@ struct Shared {
     state: Mutex<State>,
     /// One permit for each free slot, once the handshake is over.
     slots: Semaphore,
+    /// Set when a connection that failed with writes in flight has been closed by the target too.
+    closed_by_target: Arc<SetOnce<()>>,
+}
+
+/// What a connection must know of a command.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Ordinary,
+    /// It could still change the disk after the connection has failed.
+    Write,
+    /// It waits for an event, so it never times out.
+    EventRequest,
+}
+
+struct Caller {
+    sender: oneshot::Sender<Completed>,
+    since: Instant,
+    kind: Kind,
 }
 
 struct State {
     queue: Queue,
     out: Outbox,
-    /// By slot: who waits, and since when.
-    callers: Vec<Option<(oneshot::Sender<Completed>, Instant)>>,
+    /// By slot.
+    callers: Vec<Option<Caller>>,
     task: Option<Waker>,
     failure: Option<Error>,
+    /// Whether writes were in flight when it failed.
+    has_stray_writes: bool,
     traffic: Traffic,
 }
 
@@ -55,16 +75,56 @@ impl Connection {
         poller: Poller,
         runtime: &Handle,
     ) -> Self {
-        let (mut out, timeout) = (Outbox::default(), options.timeout);
+        let mut out = Outbox::default();
         let queue = Queue::new(options.digests, depth, &mut out.bytes);
         let callers = (0..depth).map(|_| None).collect();
-        let state =
-            State { queue, out, callers, task: None, failure: None, traffic: Traffic::default() };
-        let shared = Arc::new(Shared { state: Mutex::new(state), slots: Semaphore::new(0) });
+        let state = State {
+            queue,
+            out,
+            callers,
+            task: None,
+            failure: None,
+            has_stray_writes: false,
+            traffic: Traffic::default(),
+        };
+        let shared = Arc::new(Shared {
+            state: Mutex::new(state),
+            slots: Semaphore::new(0),
+            closed_by_target: Arc::default(),
+        });
         // If the runtime stops, it drops this, which tells the callers.
         let task = Self(Arc::clone(&shared));
-        runtime.spawn(async move { task.fail(task.0.serve(stream, timeout, poller).await) });
+        runtime.spawn(task.run(stream, poller, options.timeout, options.controller_lifetime()));
         Self(shared)
+    }
+
+    /// Serves until a failure. If that strands writes, waits up to `linger` for the target to close.
+    async fn run(
+        self,
+        stream: std::net::TcpStream,
+        poller: Poller,
+        timeout: Duration,
+        linger: Duration,
+    ) {
+        let mut socket = match TcpStream::from_std(stream) {
+            Ok(stream) => Socket::new(stream, poller),
+            Err(error) => return self.fail(lost(error)),
+        };
+        let error = self.0.serve(&mut socket, timeout).await;
+        let is_closed = error.is_close_by_target();
+        self.fail(error);
+        if !self.0.state.lock().has_stray_writes {
+            return;
+        }
+        if is_closed || tokio::time::timeout(linger, socket.close()).await == Ok(true) {
+            self.0.closed_by_target.set(()).expect("only this task sets it");
+        }
+    }
+
+    /// It is set once writes that were in flight when the connection failed are all with the target,
+    /// which orders them before those of any other connection.
+    pub(crate) fn closed_by_target(&self) -> Arc<SetOnce<()>> {
+        Arc::clone(&self.0.closed_by_target)
     }
 
     /// Sends a command and waits for its completion, whatever its status. If the future is
@@ -76,6 +136,19 @@ impl Connection {
         data: &[u8],
         returns: Returns,
     ) -> Result<Completed, Error> {
+        let completion = self.submit(Kind::Ordinary, command, data, returns).await?;
+        completion.await.map_err(|_| self.failure())
+    }
+
+    /// Sends a command once there is room. The receiver fails if the connection does.
+    #[inline]
+    pub(crate) async fn submit(
+        &self,
+        kind: Kind,
+        command: Command,
+        data: &[u8],
+        returns: Returns,
+    ) -> Result<oneshot::Receiver<Completed>, Error> {
         let Ok(slot) = self.0.slots.acquire().await else { return Err(self.failure()) };
         slot.forget();
         let (sender, completion) = oneshot::channel();
@@ -86,14 +159,14 @@ impl Connection {
             }
             let slot = state.queue.submit(command, data, returns, &mut state.out.bytes);
             state.callers[slot.expect("a permit stands for a slot")] =
-                Some((sender, Instant::now()));
+                Some(Caller { sender, since: Instant::now(), kind });
             state.traffic.round_trips += 1;
             state.task.take()
         };
         if let Some(task) = task {
             task.wake();
         }
-        completion.await.map_err(|_| self.failure())
+        Ok(completion)
     }
 
     /// Like [`Connection::call`], but any status other than success is an error.
@@ -134,6 +207,7 @@ impl Connection {
     pub(crate) fn fail(&self, error: Error) {
         let mut state = self.0.state.lock();
         state.failure.get_or_insert(error);
+        state.has_stray_writes |= state.callers.iter().flatten().any(|it| it.kind == Kind::Write);
         self.0.slots.close();
         let (callers, task) = (std::mem::take(&mut state.callers), state.task.take());
         drop(state);
@@ -169,14 +243,10 @@ struct Socket {
     finished: Vec<(oneshot::Sender<Completed>, Completed)>,
 }
 
-impl Shared {
-    async fn serve(&self, stream: std::net::TcpStream, timeout: Duration, poller: Poller) -> Error {
-        let stream = match TcpStream::from_std(stream) {
-            Ok(stream) => stream,
-            Err(error) => return lost(error),
-        };
+impl Socket {
+    fn new(stream: TcpStream, poller: Poller) -> Self {
         let input = vec![0; RECEIVE_BYTES].into();
-        let mut socket = Socket {
+        Self {
             stream,
             input,
             sending: Outbox::default(),
@@ -184,20 +254,42 @@ impl Shared {
             sent: 0,
             poller,
             finished: Vec::new(),
-        };
+        }
+    }
+
+    /// Closes our side, and says whether the target then closes its own.
+    async fn close(&mut self) -> bool {
+        let is_close = |error| lost(error).is_close_by_target();
+        if rustix::net::shutdown(&self.stream, rustix::net::Shutdown::Write).is_err() {
+            // TCP has ended it already: by the target's reset, or by giving up on the target.
+            return self.stream.take_error().ok().flatten().is_some_and(is_close);
+        }
+        loop {
+            match self.stream.read(&mut self.input).await {
+                Ok(0) => return true,
+                Ok(_) => {}
+                Err(error) => return is_close(error),
+            }
+        }
+    }
+}
+
+impl Shared {
+    async fn serve(&self, socket: &mut Socket, timeout: Duration) -> Error {
         let period = timeout / CHECKS_PER_TIMEOUT;
         let mut check = pin!(tokio::time::sleep(period));
         poll_fn(|cx| {
-            if let Err(error) = self.turn(&mut socket, cx) {
+            if let Err(error) = self.turn(socket, cx) {
                 return Poll::Ready(error);
             }
             while check.as_mut().poll(cx).is_ready() {
                 let is_overdue = || {
                     let state = self.state.lock();
-                    state.callers.iter().flatten().any(|(_, since)| since.elapsed() >= timeout)
+                    let mut callers = state.callers.iter().flatten();
+                    callers.any(|it| it.kind != Kind::EventRequest && it.since.elapsed() >= timeout)
                 };
                 // It may be this process that has stalled.
-                if is_overdue() && self.drain(&mut socket).map_or(true, |()| is_overdue()) {
+                if is_overdue() && self.drain(socket).map_or(true, |()| is_overdue()) {
                     return Poll::Ready(Error::Timeout(timeout));
                 }
                 check.as_mut().reset(tokio::time::Instant::now() + period);
@@ -326,7 +418,7 @@ impl Shared {
             state.queue.next_completed_around(&mut input, bytes, attached)?
         {
             let caller = state.callers.get_mut(completed.slot).and_then(Option::take);
-            finished.extend(caller.map(|(caller, _)| (caller, completed)));
+            finished.extend(caller.map(|caller| (caller.sender, completed)));
         }
         if !was_ready && state.queue.is_ready() {
             self.slots.add_permits(state.callers.len());

@@ -34,7 +34,7 @@ pub enum Error {
     #[error("the target broke the NVMe/TCP protocol: {0}")]
     Protocol(String),
     /// The target failed a command.
-    #[error("{command} failed: {status}")]
+    #[error("{command} failed: {status}{}", explanation(*status))]
     Status {
         /// The command's name.
         command: &'static str,
@@ -47,12 +47,12 @@ pub enum Error {
     /// The URL names nothing that the target has, or more than one thing.
     #[error("{0}")]
     NotFound(String),
-    /// After a reconnect the namespace is another disk, or a smaller one.
-    #[error("the namespace is not the disk that it was before the connection was lost")]
+    /// The namespace is gone from the target, or is another disk or a smaller one now.
+    #[error("the target no longer serves the disk that it had at this URL")]
     Replaced,
-    /// The connection was lost between a write and its flush. If the target lost power, so was
-    /// the write: write it again. Each clone of the namespace reports this once.
-    #[error("the connection was lost after writes that had not been flushed, so they may be lost")]
+    /// The connection was lost, or a flush failed, between a write and its flush. Every flush fails
+    /// until such writes are written again or [given up](crate::Namespace::accept_lost_writes).
+    #[error("writes may be lost: the connection or a flush failed before they were flushed")]
     WritesInDoubt,
     /// Somebody else has a [claim](crate::Claim) on the namespace. This names them.
     #[error("the namespace is claimed by {0}")]
@@ -115,15 +115,16 @@ impl Error {
         }
     }
 
-    /// Whether the connection ended without the target having closed it.
-    pub(crate) fn leaves_the_target_unaware(&self) -> bool {
+    /// Whether the command has ended because its namespace is away for now, and may be sent again.
+    pub(crate) fn is_offline(&self) -> bool {
+        matches!(self, Self::Status { status, .. } if is_offline(*status) && !status.is_final())
+    }
+
+    /// Whether the target has closed the connection.
+    pub(crate) fn is_close_by_target(&self) -> bool {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        match self {
-            Self::Disconnected(cause) => {
-                !matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
-            }
-            _ => matches!(self, Self::Timeout(_) | Self::Protocol(_)),
-        }
+        matches!(self, Self::Disconnected(cause)
+            if matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof))
     }
 
     pub(crate) fn file(path: &Path, cause: impl Into<io::Error>) -> Self {
@@ -133,6 +134,14 @@ impl Error {
     pub(crate) fn closed(why: &str) -> Self {
         Self::Disconnected(Arc::new(io::Error::new(io::ErrorKind::ConnectionAborted, why)))
     }
+}
+
+fn is_offline(status: Status) -> bool {
+    status.is(Status::NAMESPACE_NOT_READY) || status.is(Status::INTERNAL_PATH_ERROR)
+}
+
+fn explanation(status: Status) -> &'static str {
+    if is_offline(status) { ": the namespace is offline on the target" } else { "" }
 }
 
 impl From<ProtocolError> for Error {

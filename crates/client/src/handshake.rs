@@ -1,13 +1,14 @@
 //! Opens a queue: TCP, Connect, authentication, and enabling the controller.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use downstack_control::Poller;
 use downstack_nvme::auth::{Entropy, Failure, MESSAGE_BYTES_MAX, Parties, Prover};
 use downstack_nvme::fabrics::{
-    ANY_CONTROLLER, AUTHENTICATE, Connect, ConnectData, ConnectField, Fabrics, property,
+    ANY_CONTROLLER, AUTHENTICATE, Connect, ConnectData, ConnectField, Fabrics, OTHER_USER, property,
 };
 use downstack_nvme::host::Returns;
 use downstack_nvme::{Nqn, Status};
@@ -37,7 +38,9 @@ pub(crate) struct Dialer {
 /// An admin queue whose controller is ready.
 pub(crate) struct Admin {
     pub(crate) connection: Connection,
-    pub(crate) controller_id: u16,
+    /// I/O queues go to this very address: a host name may stand for several machines.
+    address: SocketAddr,
+    controller_id: u16,
     /// How many entries an I/O queue may have.
     pub(crate) queue_entries_max: usize,
 }
@@ -69,8 +72,12 @@ impl Dialer {
     }
 
     pub(crate) async fn admin(&self, url: &Url, subsystem: &Nqn) -> Result<Admin, Error> {
+        let unreachable = |cause| unreachable(url.authority(), cause);
+        let stream =
+            TcpStream::connect((url.host.as_str(), url.port)).await.map_err(unreachable)?;
+        let address = stream.peer_addr().map_err(unreachable)?;
         let (connection, controller_id) =
-            self.queue(url, subsystem, ANY_CONTROLLER, 0, ADMIN_DEPTH).await?;
+            self.queue(stream, &url.authority(), subsystem, ANY_CONTROLLER, 0, ADMIN_DEPTH).await?;
         let property = async |command: Fabrics| {
             connection
                 .succeed("Property Get or Set", command.command(), &[], 0)
@@ -90,26 +97,39 @@ impl Dialer {
         }
         Ok(Admin {
             connection,
+            address,
             controller_id,
             queue_entries_max: usize::from(capabilities as u16) + 1,
         })
     }
 
-    /// Returns the queue, which takes `depth` commands at once, and its controller's ID.
-    pub(crate) async fn queue(
+    /// An I/O queue of `admin`'s controller.
+    pub(crate) async fn io_queue(
         &self,
-        url: &Url,
+        admin: &Admin,
+        subsystem: &Nqn,
+        queue_id: u16,
+        depth: usize,
+    ) -> Result<Connection, Error> {
+        let at = admin.address.to_string();
+        let stream = TcpStream::connect(admin.address).await;
+        let stream = stream.map_err(|cause| unreachable(at.clone(), cause))?;
+        Ok(self.queue(stream, &at, subsystem, admin.controller_id, queue_id, depth).await?.0)
+    }
+
+    /// Returns the queue, which takes `depth` commands at once, and its controller's ID. `at` names
+    /// the target in errors.
+    async fn queue(
+        &self,
+        stream: TcpStream,
+        at: &str,
         subsystem: &Nqn,
         controller_id: u16,
         queue_id: u16,
         depth: usize,
     ) -> Result<(Connection, u16), Error> {
-        let unreachable =
-            |cause| Error::Unreachable { address: url.authority(), cause: Arc::new(cause) };
-        let stream =
-            TcpStream::connect((url.host.as_str(), url.port)).await.map_err(unreachable)?;
-        let stream =
-            stream.set_nodelay(true).and_then(|()| stream.into_std()).map_err(unreachable)?;
+        let stream = stream.set_nodelay(true).and_then(|()| stream.into_std());
+        let stream = stream.map_err(|cause| unreachable(at.into(), cause))?;
         let runtime = if queue_id == 0 { &self.admin_runtime } else { &self.io_runtime };
         let polls = queue_id != 0 && self.options.queues == 1;
         let poll_time = if polls { self.options.poll_time } else { Duration::ZERO };
@@ -131,6 +151,12 @@ impl Dialer {
             .call(Fabrics::Connect(connect).command(), data.as_bytes(), Returns::Exactly(0))
             .await?;
         let (status, result) = (completed.completion.status(), completed.completion.result());
+        if status.is(Status::CONNECT_INVALID_HOST) && result == OTHER_USER {
+            return Err(Error::Denied(format!(
+                "{at} admits only root and the user that it runs as: run as one of them, list this host \
+                 with a secret, or let every user in with allow_any_host = true (--allow-any-host)"
+            )));
+        }
         if status.is(Status::CONNECT_INVALID_HOST) {
             return Err(Error::Denied(format!(
                 "host {} is not allowed to use {subsystem}",
@@ -140,15 +166,14 @@ impl Dialer {
         if status.is(Status::CONNECT_INVALID_PARAMETERS)
             && result as u32 == ConnectField::Subsystem.result() as u32
         {
-            return Err(Error::NotFound(format!(
-                "{} has no subsystem {subsystem}",
-                url.authority()
-            )));
+            return Err(Error::NotFound(format!("{at} has no subsystem {subsystem}")));
         }
         succeeded("Connect", completed)?;
+        // Newer Linux nvmet authenticates only the admin queue, which vouches for its I/O queues.
+        let must_prove = self.options.controller_secret.is_some() && queue_id == 0;
         if result & AUTHENTICATE != 0 {
             self.authenticate(&connection, subsystem, queue_id).await?;
-        } else if self.options.controller_secret.is_some() && !subsystem.is_discovery() {
+        } else if must_prove && !subsystem.is_discovery() {
             return Err(Error::Denied(format!(
                 "{subsystem} does not authenticate, so it cannot prove that it has the controller secret"
             )));
@@ -217,11 +242,15 @@ impl Dialer {
     }
 }
 
+fn unreachable(address: String, cause: io::Error) -> Error {
+    Error::Unreachable { address, cause: Arc::new(cause) }
+}
+
 /// Linux nvmet starts to close the connection before it sends a refusal, which may then be lost.
 /// A target that is restarting looks the same, so this stays an error that is worth another try.
 fn suspect_the_secret(error: Error) -> Error {
     match &error {
-        Error::Disconnected(cause) if !error.leaves_the_target_unaware() => {
+        Error::Disconnected(cause) if error.is_close_by_target() => {
             let why = format!("{cause}, while it checked this host's secret, which may be wrong");
             Error::Disconnected(Arc::new(io::Error::new(cause.kind(), why)))
         }

@@ -11,6 +11,8 @@ use crate::Error;
 
 const QUEUES_MAX: usize = 1024;
 const TIME_MAX: Duration = Duration::from_secs(24 * 3600);
+/// How long after the Keep Alive timeout a target may take to act on it.
+const KEEP_ALIVE_MARGIN: Duration = Duration::from_secs(2);
 /// Where nvme-cli keeps this machine's name.
 const HOST_NQN_FILE: &str = "/etc/nvme/hostnqn";
 const DEFAULT_HOST_NQN: &str = "nqn.2026-12.local.downstack:client";
@@ -28,8 +30,8 @@ pub struct Options {
     pub timeout: Duration,
     /// How long one attempt to connect may take. 10 s by default.
     pub connect_timeout: Duration,
-    /// For how long a lost connection is tried again, with back-off. Zero makes one attempt.
-    /// 10 s by default.
+    /// For how long a lost connection, or a namespace that is offline, is tried again, with back-off.
+    /// Zero makes one attempt. 10 s by default.
     pub reconnect_time: Duration,
     /// The silence after which the target may drop this host. 10 s by default.
     pub keep_alive: Duration,
@@ -87,6 +89,11 @@ impl Options {
             }
             _ => return Ok(()),
         }))
+    }
+
+    /// The longest that a target keeps a controller whose host has gone silent.
+    pub(crate) fn controller_lifetime(&self) -> Duration {
+        self.keep_alive + KEEP_ALIVE_MARGIN
     }
 
     pub(crate) fn host(&self) -> Nqn {

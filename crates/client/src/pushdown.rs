@@ -30,7 +30,7 @@ const EDITIONS_MAX: u32 = 4;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Place {
-    /// On the target if it offers that, and otherwise in the client.
+    /// On the target if it offers that and has room, and otherwise in the client.
     #[default]
     Anywhere,
     /// On the target, or not at all.
@@ -140,7 +140,8 @@ pub struct Answer {
     pub output: Vec<u8>,
     /// How many reads it made.
     pub reads: u64,
-    /// For a request on [files](crate::files): why it was answered by ordinary reads, if it was.
+    /// Why a request on [files](crate::files) was answered by ordinary reads, if it was. On a
+    /// namespace, why a target that offers pushdown has refused the function or a file.
     pub fallback: Option<Obstacle>,
     /// With [`Request::in_parts`]: where to go on from, if this is not the last part.
     pub rest: Option<Box<Continuation>>,
@@ -311,7 +312,11 @@ impl Namespace {
     pub async fn load(&self, function: &Function) -> Result<(), Error> {
         self.repeatable(|session| async move {
             match session.registrations.are_offered() {
-                true => session.registrations.function(&session.admin, function).await.map(drop),
+                true => session
+                    .registrations
+                    .function(&session.admin, function, Place::Target)
+                    .await
+                    .map(drop),
                 false => function.engine().await.map(drop),
             }
         })
@@ -327,6 +332,13 @@ impl Namespace {
             place => match self.run_there(function, &mut progress).await {
                 // The chain's state is all in `progress`, so it can move here at any point.
                 Err(Error::PushdownUnsupported) if place == Place::Anywhere => {
+                    self.run_here(function, &mut progress).await?
+                }
+                // The target may have no room for it. An object that is bad is refused here too.
+                Err(refusal @ Error::Refused(_))
+                    if place == Place::Anywhere && !function.is_installed() =>
+                {
+                    progress.answer.fallback = Some(refusal.into());
                     self.run_here(function, &mut progress).await?
                 }
                 result => result?,
@@ -414,7 +426,7 @@ pub(crate) async fn push_down(
         return Err(Error::PushdownUnsupported);
     }
     for _ in 0..EDITIONS_MAX {
-        let handle = registrations.function(admin, function).await?;
+        let handle = registrations.function(admin, function, progress.request.place).await?;
         // One object's state means nothing to another.
         let has_state = progress.scratch.is_some() || progress.request.edition != 0;
         if has_state && progress.edition.load(Ordering::Relaxed) != handle.edition {

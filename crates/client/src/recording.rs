@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::{File, Function, Request, Url};
+use crate::{File, Function, Request, Url, environment};
 
 /// The environment variable. Its name carries the version of the records.
 pub const VARIABLE: &str = "DOWNSTACK_RECORD_V1";
@@ -44,9 +44,7 @@ struct Recorder {
 
 static RECORDER: LazyLock<Option<Mutex<Recorder>>> = LazyLock::new(|| {
     // A program that has gained privileges does not write where its caller says.
-    let is_plain = rustix::process::getuid() == rustix::process::geteuid()
-        && rustix::process::getgid() == rustix::process::getegid();
-    let path = std::env::var_os(VARIABLE).filter(|_| is_plain)?;
+    let path = environment::variable(VARIABLE)?;
     let file = std::fs::File::options().append(true).open(path).ok()?;
     Some(Mutex::new(Recorder { file, described: HashSet::new(), count: 0 }))
 });

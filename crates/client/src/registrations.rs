@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use downstack_chain::FileMap;
 use downstack_chain::wire::{self, Admin, Capabilities, FileRef};
@@ -14,7 +15,12 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::connection::Connection;
 use crate::error::printable;
-use crate::{Error, File, Function};
+use crate::{Error, File, Function, Place};
+
+/// A function that was refused, and can run here instead, is not sent again for this long, plus so
+/// many times as long as the refusal took.
+const REFUSAL_TIME_MIN: Duration = Duration::from_secs(1);
+const REFUSAL_TIME_FACTOR: u32 = 10;
 
 #[derive(Default)]
 pub(crate) struct Registrations {
@@ -22,6 +28,8 @@ pub(crate) struct Registrations {
     has_claims: bool,
     /// The SHA-256, the handle, and the object for as long as the application has it.
     functions: Mutex<Vec<LoadedFunction>>,
+    /// By SHA-256: why a function was refused, and until when that stands.
+    refusals: Mutex<HashMap<[u8; 32], (String, Instant)>>,
     files: Mutex<Files>,
     /// One vendor command at a time, because the target keeps the reason for only one refusal.
     turn: tokio::sync::Mutex<()>,
@@ -84,16 +92,17 @@ impl Registrations {
         self.offered.store(false, Ordering::Relaxed);
     }
 
-    /// The function's handle.
+    /// The function's handle, for a request that may run in `place`.
     #[inline]
     pub(crate) async fn function(
         &self,
         admin: &Connection,
         function: &Function,
+        place: Place,
     ) -> Result<Handle, Error> {
         match self.find_function(function) {
             Some(handle) => Ok(handle),
-            None => Box::pin(self.load(admin, function)).await,
+            None => Box::pin(self.load(admin, function, place)).await,
         }
     }
 
@@ -108,11 +117,30 @@ impl Registrations {
         Some(*handle)
     }
 
-    async fn load(&self, admin: &Connection, function: &Function) -> Result<Handle, Error> {
+    /// Fails at once if the target has just refused a function that need not run there.
+    fn check_refusals(&self, function: &Function, place: Place) -> Result<(), Error> {
+        let mut refusals = self.refusals.lock();
+        refusals.retain(|_, (_, until)| *until > Instant::now());
+        match refusals.get(&function.sha256()) {
+            Some((why, _)) if place == Place::Anywhere && !function.is_installed() => {
+                Err(Error::Refused(why.clone()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn load(
+        &self,
+        admin: &Connection,
+        function: &Function,
+        place: Place,
+    ) -> Result<Handle, Error> {
+        self.check_refusals(function, place)?;
         let _turn = self.turn.lock().await;
         if let Some(handle) = self.find_function(function) {
             return Ok(handle);
         }
+        self.check_refusals(function, place)?;
         function.check_size()?;
         let unused: Vec<_> =
             self.functions.lock().extract_if(.., |(.., owner)| owner.strong_count() == 0).collect();
@@ -124,7 +152,13 @@ impl Registrations {
         }
         let command =
             if function.is_installed() { Admin::FindFunction } else { Admin::LoadFunction };
-        let result = ask(admin, command, function.object()).await?;
+        let asked = Instant::now();
+        let result = ask(admin, command, function.object()).await;
+        if let Err(Error::Refused(why)) = &result {
+            let until = Instant::now() + REFUSAL_TIME_MIN + REFUSAL_TIME_FACTOR * asked.elapsed();
+            self.refusals.lock().insert(function.sha256(), (why.clone(), until));
+        }
+        let result = result?;
         let handle = Handle { number: result as u32, edition: (result >> 32) as u32 };
         self.functions.lock().push((function.sha256(), handle, Arc::downgrade(function.object())));
         Ok(handle)

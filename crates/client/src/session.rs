@@ -1,17 +1,19 @@
 //! One controller with its queues, from connecting until any of them is lost.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use downstack_nvme::command::feature;
+use downstack_nvme::command::{admin, feature};
+use downstack_nvme::host::{Completed, Returns};
 use downstack_nvme::identify::{self, IDENTIFY_BYTES, cns};
 use downstack_nvme::{Command, Nqn};
 use futures_util::future::try_join_all;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
 use zerocopy::FromBytes;
 
-use crate::connection::Connection;
-use crate::handshake::Dialer;
+use crate::connection::{Connection, Kind};
+use crate::handshake::{Admin, Dialer};
 use crate::registrations::Registrations;
 use crate::spread::Spread;
 use crate::{Error, Traffic, Url};
@@ -20,6 +22,11 @@ use crate::{Error, Traffic, Url};
 const TRANSFER_BYTES_MAX: u64 = 1 << 20;
 const BLOCK_BITS: std::ops::RangeInclusive<u8> = 9..=16;
 const KEEP_ALIVES_PER_TIMEOUT: u32 = 3;
+/// The bit of OAES and of the event configuration for changes to namespaces.
+const NAMESPACE_NOTICES: u32 = 1 << 8;
+/// The log page that lists those, and its size.
+const CHANGED_NAMESPACES: u8 = 0x04;
+const CHANGED_NAMESPACES_BYTES: u32 = 4096;
 
 pub(crate) struct Session {
     pub(crate) admin: Connection,
@@ -30,9 +37,9 @@ pub(crate) struct Session {
     pub(crate) disk: Disk,
     pub(crate) transfer_bytes: usize,
     pub(crate) registrations: Registrations,
-    /// How many writes have completed, and how many of those a flush has covered.
-    pub(crate) written: AtomicU64,
-    pub(crate) flushed: AtomicU64,
+    /// When we ended it, and for how long after that the target may keep the controller.
+    ended: OnceLock<Instant>,
+    lifetime: Duration,
 }
 
 /// What Identify says about the namespace.
@@ -47,6 +54,10 @@ pub(crate) struct Disk {
 }
 
 impl Disk {
+    pub(crate) fn has_identifier(&self) -> bool {
+        self.uuid.unwrap_or_default() != [0; 16] || self.nguid_and_eui != Default::default()
+    }
+
     pub(crate) fn is_still(&self, old: &Self) -> bool {
         (self.uuid, self.nguid_and_eui, self.block_bytes)
             == (old.uuid, old.nguid_and_eui, old.block_bytes)
@@ -61,54 +72,39 @@ impl Session {
         subsystem: &Nqn,
     ) -> Result<Arc<Self>, Error> {
         let admin = dialer.admin(url, subsystem).await?;
-        let (controller_id, entries_max, admin) =
-            (admin.controller_id, admin.queue_entries_max, admin.connection);
-        let controller: identify::Controller = identify(&admin, cns::CONTROLLER, 0).await?;
+        let controller: identify::Controller =
+            identify(&admin.connection, cns::CONTROLLER, 0).await?;
         let nsid = match url.nsid {
             Some(nsid) => nsid,
-            None => only_namespace(&admin, subsystem).await?,
+            None => only_namespace(&admin.connection, subsystem).await?,
         };
+        let (queues, depth) = open_queues(dialer, &admin, subsystem, &controller).await?;
+        let admin = admin.connection;
+        let event = subscribe(&admin, &controller).await?;
+        // Only now, so that the answer is that of the target which the I/O queues have joined.
         let disk = describe(&admin, subsystem, nsid).await?;
         let transfer_bytes =
             controller.transfer_bytes_max().unwrap_or(u64::MAX).min(TRANSFER_BYTES_MAX) as usize;
         if transfer_bytes < disk.block_bytes as usize {
             return Err(Error::Protocol("its largest transfer is less than a block".into()));
         }
-
-        let last = dialer.options.queues as u32 - 1;
-        let wanted = Command::set_feature(feature::NUMBER_OF_QUEUES, last << 16 | last);
-        let granted = admin
-            .succeed("Set Features (number of queues)", wanted, &[], 0)
-            .await?
-            .completion
-            .result();
-        let count = (last as u16).min(granted as u16).min((granted >> 16) as u16) + 1;
-        let commands_max =
-            Some(usize::from(controller.maxcmd.get())).filter(|&it| it > 0).unwrap_or(usize::MAX);
-        let depth = dialer.options.depth.min(entries_max.min(commands_max) - 1).max(1);
-        let queues = try_join_all(
-            (1..=count).map(|id| dialer.queue(url, subsystem, controller_id, id, depth)),
-        )
-        .await?;
-        let queues: Vec<_> = queues.into_iter().map(|(queue, _)| queue).collect();
-        queues
-            .iter()
-            .for_each(|queue| queue.set_capsule_data_bytes(controller.capsule_data_bytes()));
-
         let registrations = Registrations::negotiate(&admin, &controller).await?;
-        let (spread, written, flushed) = Default::default();
         let session = Arc::new(Self {
             admin,
             queues,
             depth,
-            spread,
+            spread: Spread::default(),
             disk,
             transfer_bytes,
             registrations,
-            written,
-            flushed,
+            ended: OnceLock::new(),
+            lifetime: dialer.options.controller_lifetime(),
         });
-        dialer.admin_runtime.spawn(keep_alive(Arc::downgrade(&session), dialer.options.keep_alive));
+        let runtime = &dialer.admin_runtime;
+        runtime.spawn(keep_alive(Arc::downgrade(&session), dialer.options.keep_alive));
+        if let Some(event) = event {
+            runtime.spawn(watch_disk(Arc::downgrade(&session), subsystem.clone(), event));
+        }
         Ok(session)
     }
 
@@ -136,7 +132,19 @@ impl Session {
     }
 
     pub(crate) fn fail(&self, error: &Error) {
+        // That the target has closed one queue says nothing of the others.
+        let error = match error {
+            Error::Disconnected(cause) => Error::closed(&cause.to_string()),
+            error => error.clone(),
+        };
         self.queues.iter().chain([&self.admin]).for_each(|queue| queue.fail(error.clone()));
+        self.ended.get_or_init(Instant::now);
+    }
+
+    /// Ends it, and returns the time by which the target will have dropped the controller.
+    pub(crate) fn abandon(&self) -> Instant {
+        self.fail(&Error::closed("another of its queues was lost"));
+        *self.ended.get_or_init(Instant::now) + self.lifetime
     }
 
     pub(crate) fn traffic(&self) -> Traffic {
@@ -144,6 +152,73 @@ impl Session {
             .iter()
             .map(Connection::traffic)
             .fold(Traffic::default(), |sum, traffic| sum + traffic)
+    }
+}
+
+/// The I/O queues, and how many commands each takes.
+async fn open_queues(
+    dialer: &Dialer,
+    admin: &Admin,
+    subsystem: &Nqn,
+    controller: &identify::Controller,
+) -> Result<(Vec<Connection>, usize), Error> {
+    let last = dialer.options.queues as u32 - 1;
+    let wanted = Command::set_feature(feature::NUMBER_OF_QUEUES, last << 16 | last);
+    let granted = admin.connection.succeed("Set Features (number of queues)", wanted, &[], 0);
+    let granted = granted.await?.completion.result();
+    let count = (last as u16).min(granted as u16).min((granted >> 16) as u16) + 1;
+    let commands_max =
+        Some(usize::from(controller.maxcmd.get())).filter(|&it| it > 0).unwrap_or(usize::MAX);
+    let depth = dialer.options.depth.min(admin.queue_entries_max.min(commands_max) - 1).max(1);
+    let queues =
+        try_join_all((1..=count).map(|id| dialer.io_queue(admin, subsystem, id, depth))).await?;
+    queues.iter().for_each(|queue| queue.set_capsule_data_bytes(controller.capsule_data_bytes()));
+    Ok((queues, depth))
+}
+
+/// A request for the next event.
+type Event = oneshot::Receiver<Completed>;
+
+async fn request_event(admin: &Connection) -> Result<Event, Error> {
+    let command = Command::new(admin::EVENT_REQUEST, 0, [0; 6]);
+    admin.submit(Kind::EventRequest, command, &[], Returns::Exactly(0)).await
+}
+
+/// Asks to be told when a namespace changes, if the target can tell.
+async fn subscribe(
+    admin: &Connection,
+    controller: &identify::Controller,
+) -> Result<Option<Event>, Error> {
+    if controller.oaes.get() & NAMESPACE_NOTICES == 0 {
+        return Ok(None);
+    }
+    let enable = Command::set_feature(feature::EVENT_CONFIGURATION, NAMESPACE_NOTICES);
+    if !admin.call(enable, &[], Returns::Exactly(0)).await?.completion.status().is_success() {
+        return Ok(None);
+    }
+    request_event(admin).await.map(Some)
+}
+
+/// Ends the session when its NSID no longer names its disk. A target may give the NSID to another
+/// without closing any connection.
+async fn watch_disk(session: Weak<Session>, subsystem: Nqn, mut event: Event) {
+    while event.await.is_ok_and(|it| it.completion.status().is_success()) {
+        let Some(session) = session.upgrade() else { return };
+        let Session { admin, disk, .. } = &*session;
+        let look = async {
+            // Reading the log lets the next event through.
+            let log = Command::get_log_page(CHANGED_NAMESPACES, 0, CHANGED_NAMESPACES_BYTES);
+            admin.call(log, &[], Returns::Exactly(CHANGED_NAMESPACES_BYTES)).await?;
+            match describe(admin, &subsystem, disk.nsid).await {
+                Ok(now) if !now.is_still(disk) => Err(Error::Replaced),
+                Err(error) if !error.is_offline() => Err(error),
+                _ => request_event(admin).await,
+            }
+        };
+        match look.await {
+            Ok(next) => event = next,
+            Err(error) => return session.fail(&Error::closed(&error.to_string())),
+        }
     }
 }
 
@@ -188,8 +263,13 @@ pub(crate) async fn describe(
     nsid: u32,
 ) -> Result<Disk, Error> {
     let absent = || Error::NotFound(format!("{subsystem} has no namespace {nsid}"));
+    // Controllers before NVMe 1.3 have no descriptor list. One that is offline says so here.
+    let uuid = match identify::<[u8; IDENTIFY_BYTES]>(admin, cns::DESCRIPTORS, nsid).await {
+        Err(error @ Error::Status { .. }) if !error.is_offline() => None,
+        list => identify::uuid_in(&list?),
+    };
     let data: identify::Namespace = match identify(admin, cns::NAMESPACE, nsid).await {
-        Err(Error::Status { .. }) => return Err(absent()),
+        Err(error @ Error::Status { .. }) if !error.is_offline() => return Err(absent()),
         result => result?,
     };
     let format = data.format();
@@ -206,11 +286,6 @@ pub(crate) async fn describe(
         .get()
         .checked_mul(1 << format.lbads)
         .filter(|&bytes| i64::try_from(bytes).is_ok());
-    // Controllers before NVMe 1.3 have no descriptor list.
-    let uuid = match identify::<[u8; IDENTIFY_BYTES]>(admin, cns::DESCRIPTORS, nsid).await {
-        Err(Error::Status { .. }) => None,
-        list => identify::uuid_in(&list?),
-    };
     Ok(Disk {
         nsid,
         block_bytes: 1 << format.lbads,

@@ -11,9 +11,15 @@ use tokio::runtime::{Builder, Handle, Runtime};
 const FAULTS: [i32; 6] =
     [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGSYS];
 
+/// Rust's default. It is given so that RUST_MIN_STACK, which a privileged program's caller may have
+/// set, cannot make a thread overflow its stack.
+const STACK_BYTES: usize = 2 << 20;
+
 /// Starts a thread that takes no signals.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    without_signals(|| std::thread::Builder::new().name(name.into()).spawn(work))
+    without_signals(|| {
+        std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(work)
+    })
 }
 
 /// A new thread inherits its mask, so blocking here leaves no moment in which it is open.
@@ -59,7 +65,8 @@ impl Runtimes {
         let build = |builder: &mut Builder| {
             // For the threads that a runtime starts later, for calls that block.
             let quiet = || _ = block_signals();
-            builder.enable_all().thread_name("downstack").on_thread_start(quiet).build()
+            builder.enable_all().thread_name("downstack").thread_stack_size(STACK_BYTES);
+            builder.on_thread_start(quiet).build()
         };
         let io = build(&mut Builder::new_current_thread())?;
         let admin = without_signals(|| build(Builder::new_multi_thread().worker_threads(1)))?;

@@ -1,9 +1,10 @@
 //! libdownstack, installed and built against as its users would.
 
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use downstack_tests::{Ran, binary};
+use downstack_tests::{Proxy, Ran, Served, binary, scratch_dir};
 
 pub(crate) fn in_workspace(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(name)
@@ -30,10 +31,44 @@ pub(crate) fn build(prefix: &Path, compiler: &str, source: &str, flags: &[String
     Command::new(prefix.join("program"))
 }
 
+#[test]
+fn a_c_program_gets_codes_for_failures_and_survives_a_panic() {
+    let (served, prefix) = (Served::memory("1MiB"), scratch_dir());
+    let proxy = Proxy::to(served.address());
+    let mut program = build(prefix.path(), "cc -std=c99", "tests/fixtures/failures.c", &[]);
+    let program = program.arg(proxy.url()).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = program.stderr(Stdio::piped()).spawn().unwrap();
+    BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    proxy.cut();
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+}
+
 mod needs_root {
+    use std::fs;
+    use std::os::unix::fs::{PermissionsExt, chown};
+
     use downstack_client::Read;
     use downstack_testkit::{Script, puppet};
-    use downstack_tests::{EXT4, Mounted, Ran, scratch_dir};
+    use downstack_tests::{EXT4, Mounted, Ran, Served, scratch_dir};
+
+    #[test]
+    #[ignore = "needs root, to make a set-group-ID program: cargo xtask test"]
+    fn a_program_that_has_gained_privilege_records_nothing() {
+        let (served, prefix) = (Served::memory("1MiB"), scratch_dir());
+        let record = prefix.path().join("record");
+        let mut program =
+            super::build(prefix.path(), "cc -std=c99", "tests/fixtures/privileged.c", &[]);
+        program.arg(served.url()).env(downstack_client::recording::VARIABLE, &record);
+        let path = prefix.path().join("program");
+        chown(&path, None, Some(65534)).unwrap();
+        for (mode, is_secure, records) in [(0o755, "0\n", 1), (0o2755, "1\n", 0)] {
+            fs::write(&record, "").unwrap();
+            fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
+            assert_eq!(Ran::of(&mut program, b"").success(), is_secure);
+            assert_eq!(fs::read_to_string(&record).unwrap().lines().count(), records);
+        }
+    }
 
     #[test]
     #[ignore = "needs root, to mount: cargo xtask test"]

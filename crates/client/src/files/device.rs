@@ -1,7 +1,7 @@
 //! The disk under a filesystem, as sysfs describes it, and the proof that a namespace is that disk.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use downstack_chain::wire::Backing;
@@ -15,7 +15,6 @@ use crate::{Error, Url};
 
 /// sysfs counts in these, whatever a disk's block size.
 const SECTOR_BYTES: u64 = 512;
-const LOOP_MAJOR: u32 = 7;
 /// The most paths to a subsystem that are tried.
 const ROUTES_MAX: usize = 8;
 
@@ -221,10 +220,11 @@ fn address_of(controller: &Path) -> Option<Url> {
 fn loop_backing(folder: &Path) -> Option<Backing> {
     let from_device = || {
         let device = File::open(Path::new("/dev").join(folder.file_name()?)).ok()?;
-        let about = device.metadata().ok().filter(|it| it.file_type().is_block_device())?;
-        let number = (major(about.rdev()), minor(about.rdev()));
-        let is_it = attribute(folder, "dev")? == format!("{LOOP_MAJOR}:{}", number.1);
-        let status = (is_it && number.0 == LOOP_MAJOR).then(|| sys::loop_status(&device))?.ok()?;
+        let number = device.metadata().ok()?.rdev();
+        if attribute(folder, "dev")? != format!("{}:{}", major(number), minor(number)) {
+            return None;
+        }
+        let status = sys::loop_status(&device).ok()?;
         Some((status.device, status.inode, status.represented_device))
     };
     let from_path = || {

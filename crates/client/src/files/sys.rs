@@ -8,8 +8,9 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
-use rustix::ioctl::{self, Getter, Opcode, Updater, opcode};
+use rustix::ioctl::{self, Opcode, Updater, opcode};
 use rustix::mm::{MapFlags, ProtFlags};
 use rustix::thread::Pid;
 
@@ -22,9 +23,17 @@ fn checked(result: i32) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-fn control(file: &File, command: i32, argument: i32) -> io::Result<i32> {
-    // SAFETY: every command that this module passes takes a number, or nothing.
-    checked(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })
+/// The commands of fcntl that take a number or nothing, and so touch none of our memory.
+#[repr(i32)]
+enum Control {
+    SetSignal = 10,
+    SetLease = libc::F_SETLEASE,
+    GetLease = libc::F_GETLEASE,
+}
+
+fn control(file: &File, command: Control, argument: i32) -> io::Result<i32> {
+    // SAFETY: no `Control` takes its argument as an address.
+    checked(unsafe { libc::fcntl(file.as_raw_fd(), command as i32, argument) })
 }
 
 /// Takes a read lease, whose break sends `signal` to `thread` alone.
@@ -32,25 +41,24 @@ fn control(file: &File, command: i32, argument: i32) -> io::Result<i32> {
 /// The end of a lease resets both, so they are set each time. Otherwise the next break would send
 /// SIGIO to the whole process, which kills it.
 pub(super) fn lease(file: &File, thread: Pid, signal: i32) -> io::Result<()> {
-    const F_SETSIG: i32 = 10;
     const F_SETOWN_EX: i32 = 15;
     const F_OWNER_TID: i32 = 0;
     let owner = [F_OWNER_TID, thread.as_raw_nonzero().get()];
     // SAFETY: `struct f_owner_ex` is two ints, and the kernel only reads it.
     checked(unsafe { libc::fcntl(file.as_raw_fd(), F_SETOWN_EX, owner.as_ptr()) })?;
-    control(file, F_SETSIG, signal)?;
-    control(file, libc::F_SETLEASE, libc::F_RDLCK).map(drop)
+    control(file, Control::SetSignal, signal)?;
+    control(file, Control::SetLease, libc::F_RDLCK).map(drop)
 }
 
 /// Ends the lease, if there is one.
 pub(super) fn end_lease(file: &File) {
-    drop(control(file, libc::F_SETLEASE, libc::F_UNLCK));
+    drop(control(file, Control::SetLease, libc::F_UNLCK));
 }
 
 /// Whether there is a read lease that nobody is waiting to break.
 #[inline]
 pub(super) fn has_lease(file: &File) -> bool {
-    control(file, libc::F_GETLEASE, 0).is_ok_and(|kind| kind == libc::F_RDLCK)
+    control(file, Control::GetLease, 0).is_ok_and(|kind| kind == libc::F_RDLCK)
 }
 
 pub(super) fn signal_descriptor(signals: &libc::sigset_t) -> io::Result<OwnedFd> {
@@ -105,6 +113,7 @@ pub(super) fn extents(file: &File, range: Range<u64>) -> io::Result<Vec<RawExten
 }
 
 /// `struct xfs_fsop_geom_v1`.
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct XfsGeometry {
     sizes: [u32; 8],
@@ -119,11 +128,15 @@ const _: () = assert!(std::mem::offset_of!(XfsGeometry, flags) == 92);
 
 pub(super) fn xfs_geometry(file: &File) -> io::Result<XfsGeometry> {
     const XFS_IOC_FSGEOMETRY_V1: Opcode = opcode::read::<XfsGeometry>(b'X', 100);
-    // SAFETY: the opcode carries the structure's size, and XFS fills all of it.
-    Ok(unsafe { ioctl::ioctl(file, Getter::<XFS_IOC_FSGEOMETRY_V1, XfsGeometry>::new()) }?)
+    let mut geometry = XfsGeometry::default();
+    // SAFETY: the opcode carries the structure's size, and any bytes are valid in it. It has been
+    // zeroed, since only XFS is sure to fill it.
+    unsafe { ioctl::ioctl(file, Updater::<XFS_IOC_FSGEOMETRY_V1, _>::new(&mut geometry)) }?;
+    Ok(geometry)
 }
 
 /// `struct loop_info64`.
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct LoopStatus {
     /// These three are the backing file's `st_dev`, `st_ino` and `st_rdev`.
@@ -135,11 +148,19 @@ pub(super) struct LoopStatus {
 
 const _: () = assert!(size_of::<LoopStatus>() == 232);
 
-/// `device` must be a loop device.
+/// Fails unless `device` is a loop device.
 pub(super) fn loop_status(device: &File) -> io::Result<LoopStatus> {
     const LOOP_GET_STATUS64: Opcode = 0x4c05;
-    // SAFETY: on a loop device this opcode fills that structure.
-    Ok(unsafe { ioctl::ioctl(device, Getter::<LOOP_GET_STATUS64, LoopStatus>::new()) }?)
+    const LOOP_MAJOR: u32 = 7;
+    // The opcode carries no size, so another driver could take it to mean anything.
+    let about = device.metadata()?;
+    if !about.file_type().is_block_device() || rustix::fs::major(about.rdev()) != LOOP_MAJOR {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    let mut status = LoopStatus::default();
+    // SAFETY: this is a loop device, where the opcode fills that structure.
+    unsafe { ioctl::ioctl(device, Updater::<LOOP_GET_STATUS64, _>::new(&mut status)) }?;
+    Ok(status)
 }
 
 /// A mapping that cannot be touched, for asking what the page cache has of a file. A read with
@@ -182,5 +203,16 @@ impl Drop for Residence {
     fn drop(&mut self) {
         // SAFETY: this is our own mapping, and nothing points into it.
         let _ = unsafe { rustix::mm::munmap(self.at(0), self.len) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_loop_opcode_goes_to_no_other_driver() {
+        let error = loop_status(&File::open("/dev/null").unwrap()).err().unwrap();
+        assert_eq!((error.kind(), error.raw_os_error()), (io::ErrorKind::InvalidInput, None));
     }
 }

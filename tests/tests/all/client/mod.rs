@@ -1,6 +1,8 @@
 //! The client: what it does with any target, and what it does when connections fail.
 
 mod claims;
+mod crowding;
+mod writes;
 
 use std::time::Duration;
 
@@ -8,8 +10,11 @@ use downstack_chain::wire::{SIGNATURE, opcode};
 use downstack_client::blocking::Namespace;
 use downstack_client::{Digests, Error, Function, Options, Place, Read, Request};
 use downstack_kv::blocking::Store;
-use downstack_testkit::{Script, puppet};
-use downstack_tests::{EVERY_DISK, NQN, Proxy, Served, connect, eventually, noise, options};
+use downstack_nvme::fabrics::{Connect, Fabrics, property};
+use downstack_testkit::{RawHost, Script, puppet};
+use downstack_tests::{
+    EVERY_DISK, NQN, Proxy, SECRETS, Served, connect, eventually, noise, options,
+};
 use futures_util::future::try_join_all;
 
 use crate::store::{load, numbered};
@@ -185,6 +190,7 @@ fn a_write_is_never_sent_twice_and_an_unflushed_one_is_reported() {
     proxy.allow(i64::MAX);
     for writer in [disk.clone(), disk.clone()] {
         assert!(matches!(writer.flush(), Err(Error::WritesInDoubt)));
+        writer.accept_lost_writes();
         writer.flush().unwrap();
     }
     assert_eq!(disk.read(0, 1).unwrap(), [1]);
@@ -235,6 +241,42 @@ fn no_vendor_command_goes_to_a_target_that_is_not_ours() {
         .map(|it| it[8])
         .collect();
     assert!(opcodes.len() > 5 && opcodes.iter().all(|&it| it < opcode::PUSH_DOWN), "{opcodes:x?}");
+}
+
+/// Newer Linux nvmet asks only the admin queue to authenticate. Here the admin queue goes to a
+/// target that asks, and the I/O queue to a controller of the same ID on one that does not.
+#[test]
+fn a_target_may_authenticate_only_the_admin_queue() {
+    let [_, host, controller] = SECRETS;
+    let start = |secrets: &str| {
+        Served::start(&format!(
+            "subsystem = [{{ nqn = '{NQN}', controller_ids = [1, 1], namespace = [{{ memory = '1MiB' }}],
+                host = [{{ nqn = 'nqn.test:host' {secrets} }}] }}]"
+        ))
+    };
+    let asks = start(&format!(", secret = '{host}', controller_secret = '{controller}'"));
+    let trusts = start("");
+    let mut twin = RawHost::open(trusts.address());
+    let proxy = Proxy::to(asks.address());
+    let set_features = [4, 0, 72, 0, 72, 0, 0, 0, 9];
+    proxy.hold_at(&set_features, 0);
+    let disk = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            proxy.await_hold();
+            // The client's own Connect data, which follows its greeting and the command.
+            let data = &proxy.sent()[128 + 72..][..1024];
+            let connect = Fabrics::Connect(Connect { queue_size: 31, ..Connect::default() });
+            twin.ok(connect.command(), data, 0);
+            twin.configure(property::ENABLE);
+            proxy.redirect(trusts.address());
+            proxy.release();
+        });
+        connect(&proxy.url(), |options| {
+            (options.secret, options.controller_secret) =
+                (host.parse().ok(), controller.parse().ok());
+        })
+    });
+    assert_eq!(disk.unwrap().read(0, 1).unwrap(), [0]);
 }
 
 #[test]

@@ -329,7 +329,7 @@ fn an_ordinary_user_proves_a_loop_device_by_its_path_and_leases_only_their_own_f
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
     let target = Daemon::start(&mut Daemon::command(
         &folder,
-        "--file disk --size 64MiB --listen 127.0.0.1:0",
+        "--file disk --size 64MiB --listen 127.0.0.1:0 --allow-any-host",
     ));
     let script = format!(
         "mkfs.ext4 -q disk && mkdir mnt && mount -o loop disk mnt && cd mnt && exec 3<\"$0\" && \

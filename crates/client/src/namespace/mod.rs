@@ -1,5 +1,9 @@
 //! A namespace: reads and writes, and reconnecting beneath them.
 
+mod fence;
+mod ledger;
+mod write;
+
 use std::fmt;
 use std::ops::{Add, Sub};
 use std::sync::Arc;
@@ -8,11 +12,13 @@ use std::time::Duration;
 
 use downstack_chain::{Extent, FileMap, Piece};
 use downstack_nvme::{Command, Nqn};
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::try_join_all;
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
+use self::fence::Fence;
+use self::ledger::Ledger;
 use crate::handshake::Dialer;
 use crate::session::{Disk, Session, describe};
 use crate::{Error, File, Options, Url, discovery};
@@ -21,8 +27,6 @@ use crate::{Error, File, Options, Url, discovery};
 const ATTEMPTS_MAX: usize = 4;
 const BACK_OFF_FIRST: Duration = Duration::from_millis(20);
 const BACK_OFF_MAX: Duration = Duration::from_secs(1);
-/// How long after the Keep Alive timeout a target may take to act on it.
-const KEEP_ALIVE_MARGIN: Duration = Duration::from_secs(2);
 /// The most that one call reads.
 const READ_BYTES_MAX: usize = 1 << 30;
 
@@ -72,7 +76,7 @@ impl Sub for Traffic {
 /// until the target must have dropped it.
 pub struct Namespace(
     Arc<Inner>,
-    /// How many of the losses this clone's flushes have reported.
+    /// The number of the last loss that this clone has accepted.
     AtomicU64,
 );
 
@@ -97,10 +101,9 @@ struct Inner {
     /// Held while reconnecting. It keeps the last failure, for those who waited meanwhile.
     reconnecting: tokio::sync::Mutex<Option<(Instant, Error)>>,
     earlier_traffic: Mutex<Traffic>,
-    /// How often a connection has been lost with writes that were not flushed.
-    losses: AtomicU64,
-    /// When the target will have dropped a controller that may still have a write of ours.
-    writes_held_until: Mutex<Option<Instant>>,
+    ledger: Mutex<Ledger>,
+    /// Its claims share it.
+    fence: Arc<Fence>,
 }
 
 impl Namespace {
@@ -123,7 +126,7 @@ impl Namespace {
         let mut first_error = None;
         for place in places {
             match dialer.in_time(Session::open(&dialer, &place, &subsystem)).await {
-                Ok(session) => return Ok(Self::new(dialer, place, subsystem, session, false)),
+                Ok(session) => return Ok(Self::new(dialer, place, subsystem, session, None)),
                 // A port that is only for discovery knows no subsystem.
                 Err(error @ (Error::NotFound(_) | Error::Unreachable { .. })) => {
                     first_error = first_error.or(Some(error))
@@ -136,38 +139,37 @@ impl Namespace {
 
     /// The same disk through a new controller that is never replaced, for a claim.
     pub(crate) async fn on_one_connection(&self) -> Result<Self, Error> {
-        let Inner { dialer, url, subsystem, disk, .. } = &*self.0;
-        let session = dialer.in_time(Session::open(dialer, url, subsystem)).await?;
-        if !session.disk.is_still(disk) {
-            return Err(Error::Replaced);
-        }
-        Ok(Self::new(dialer.clone(), url.clone(), subsystem.clone(), session, true))
+        let Inner { dialer, url, subsystem, fence, .. } = &*self.0;
+        fence.pass().await;
+        let session = self.open_again().await?;
+        Ok(Self::new(dialer.clone(), url.clone(), subsystem.clone(), session, Some(fence)))
     }
 
     pub(crate) fn options(&self) -> &Options {
         &self.0.dialer.options
     }
 
+    /// A claim has the fence of the namespace that it was claimed from.
     fn new(
         dialer: Dialer,
         place: Url,
         subsystem: Nqn,
         session: Arc<Session>,
-        is_claim: bool,
+        claimed_from: Option<&Arc<Fence>>,
     ) -> Self {
         Self(
             Arc::new(Inner {
                 dialer,
                 url: Url { nqn: Some(subsystem.clone()), nsid: Some(session.disk.nsid), ..place },
                 subsystem,
-                is_claim,
+                is_claim: claimed_from.is_some(),
                 disk: session.disk.clone(),
                 whole: RwLock::new(Arc::new(FileMap::whole(session.disk.bytes))),
                 session: RwLock::new(session),
                 reconnecting: tokio::sync::Mutex::default(),
                 earlier_traffic: Mutex::default(),
-                losses: 0.into(),
-                writes_held_until: Mutex::default(),
+                ledger: Mutex::default(),
+                fence: claimed_from.cloned().unwrap_or_default(),
             }),
             0.into(),
         )
@@ -277,79 +279,6 @@ impl Namespace {
         .await
     }
 
-    /// Writes whole blocks. They are durable after the next [`Namespace::flush`].
-    pub async fn write(&self, offset: u64, data: &[u8]) -> Result<(), Error> {
-        self.check_range(offset, data.len())?;
-        let block = u64::from(self.block_size());
-        if !offset.is_multiple_of(block) || !(data.len() as u64).is_multiple_of(block) {
-            let len = data.len();
-            return Err(Error::Invalid(format!(
-                "{len} bytes at offset {offset} are not whole blocks of {block}"
-            )));
-        }
-        let held_until = *self.0.writes_held_until.lock();
-        if let Some(time) = held_until.filter(|&time| time > Instant::now()) {
-            Box::pin(tokio::time::sleep_until(time)).await;
-        }
-        let mut session = self.session().await?;
-        // Nothing has been sent yet, so a loss that is already known costs this write nothing.
-        if session.has_lost_a_queue() {
-            session = Box::pin(self.reconnect(&session)).await?;
-        }
-        let step = session.transfer_bytes;
-        if (1..=step).contains(&data.len()) {
-            return self.write_part(&session, offset, data).await;
-        }
-        // Every part is awaited, so that none can land after the caller's next write.
-        let parts = data.chunks(step).zip((offset..).step_by(step));
-        Box::pin(join_all(parts.map(|(part, at)| self.write_part(&session, at, part))))
-            .await
-            .into_iter()
-            .collect()
-    }
-
-    async fn write_part(&self, session: &Session, offset: u64, data: &[u8]) -> Result<(), Error> {
-        let command = self.on_blocks(Command::write, offset, data.len());
-        if let Err(error) = session.queue().succeed("Write", command, data, 0).await {
-            note_failure(session, &error);
-            if error.leaves_the_target_unaware() {
-                let dropped_by =
-                    Instant::now() + self.0.dialer.options.keep_alive + KEEP_ALIVE_MARGIN;
-                *self.0.writes_held_until.lock() = Some(dropped_by);
-            }
-            return Err(self.reported(session, error));
-        }
-        session.written.fetch_add(1, Ordering::SeqCst);
-        // The session may have been replaced before this write was counted.
-        if session.has_failed() {
-            self.0.losses.fetch_add(1, Ordering::AcqRel);
-        }
-        Ok(())
-    }
-
-    /// Makes every write that has returned durable.
-    ///
-    /// [`Error::WritesInDoubt`] is reported once to each clone, as Linux reports a failed
-    /// write-back once to each open file. So give each writer a clone of its own.
-    pub async fn flush(&self) -> Result<(), Error> {
-        self.repeatable(|session| async move {
-            let covered = session.written.load(Ordering::Acquire);
-            session.queue().succeed("Flush", Command::flush(self.0.disk.nsid), &[], 0).await?;
-            Ok(session.flushed.fetch_max(covered, Ordering::AcqRel))
-        })
-        .await?;
-        let losses = self.0.losses.load(Ordering::Acquire);
-        match self.1.fetch_max(losses, Ordering::AcqRel) < losses {
-            true => Err(Error::WritesInDoubt),
-            false => Ok(()),
-        }
-    }
-
-    /// Gives up the writes that are in doubt now, so that this clone's flushes no longer fail for them.
-    pub fn accept_lost_writes(&self) {
-        self.1.fetch_max(self.0.losses.load(Ordering::Acquire), Ordering::AcqRel);
-    }
-
     /// What the caller is told of `error`.
     fn reported(&self, session: &Session, error: Error) -> Error {
         if self.0.is_claim && session.has_failed() { Error::ClaimLost(error.into()) } else { error }
@@ -375,8 +304,8 @@ impl Namespace {
         Arc::clone(&self.0.whole.read())
     }
 
-    /// Makes an attempt that is safe to repeat, again after a transient error. A timeout is
-    /// returned at once, so that it bounds the caller's wait.
+    /// Makes an attempt that is safe to repeat, again after a transient error or while the namespace
+    /// is offline. A timeout is returned at once, so that it bounds the caller's wait.
     #[inline]
     pub(crate) async fn repeatable<T, F>(
         &self,
@@ -386,6 +315,7 @@ impl Namespace {
         F: Future<Output = Result<T, Error>>,
     {
         let mut attempts = 1;
+        let mut back_off = BackOff::new(self.options().reconnect_time);
         loop {
             let session = self.session().await?;
             let error = match attempt(Arc::clone(&session)).await {
@@ -393,7 +323,11 @@ impl Namespace {
                 Err(error) => error,
             };
             note_failure(&session, &error);
+            if error.is_offline() && back_off.wait().await {
+                continue;
+            }
             if attempts == ATTEMPTS_MAX
+                || error.is_offline()
                 || !error.is_transient()
                 || matches!(error, Error::Timeout(_))
             {
@@ -416,9 +350,8 @@ impl Namespace {
     }
 
     async fn reconnect(&self, lost: &Arc<Session>) -> Result<Arc<Session>, Error> {
-        let Inner { dialer, url, subsystem, disk, .. } = &*self.0;
         let asked = Instant::now();
-        lost.fail(&Error::closed("another of its queues was lost"));
+        lost.abandon();
         if self.0.is_claim {
             return Err(Error::ClaimLost(lost.admin.failure().into()));
         }
@@ -428,30 +361,67 @@ impl Namespace {
             (_, Some((when, error))) if *when >= asked => return Err(error.clone()),
             _ => {}
         }
-        let (deadline, mut pause) =
-            (Instant::now() + dialer.options.reconnect_time, BACK_OFF_FIRST);
+        let mut back_off = BackOff::new(self.options().reconnect_time);
+        back_off.deadline = Some(Instant::now() + back_off.time);
         let error = loop {
-            match dialer.in_time(Session::open(dialer, url, subsystem)).await {
-                Ok(session) if session.disk.is_still(disk) => {
-                    return Ok(self.replace(lost, session));
-                }
-                Ok(_) => break Error::Replaced,
-                Err(error) if !error.is_transient() || Instant::now() >= deadline => break error,
-                Err(_) => tokio::time::sleep_until(deadline.min(Instant::now() + pause)).await,
+            match self.open_again().await {
+                Ok(session) => return Ok(self.replace(lost, session)),
+                Err(error) if error.is_transient() && back_off.wait().await => {}
+                Err(error) => break error,
             }
-            pause = (pause * 2).min(BACK_OFF_MAX);
         };
         *last_failure = Some((Instant::now(), error.clone()));
         Err(error)
     }
 
+    /// A new controller, if it leads to the same disk. No I/O has been sent to it.
+    async fn open_again(&self) -> Result<Arc<Session>, Error> {
+        // The URL has its NQN by now, so discovery cannot lead to another subsystem.
+        let Inner { dialer, url, subsystem, disk, .. } = &*self.0;
+        if !disk.has_identifier() {
+            return Err(Error::NotFound(format!(
+                "{url} has no identifier, so a new connection cannot be shown to reach the same disk"
+            )));
+        }
+        match dialer.in_time(Session::open(dialer, url, subsystem)).await {
+            Ok(session) if session.disk.is_still(disk) => Ok(session),
+            Ok(_) | Err(Error::NotFound(_)) => Err(Error::Replaced),
+            Err(error) => Err(error),
+        }
+    }
+
     fn replace(&self, lost: &Session, session: Arc<Session>) -> Arc<Session> {
-        let unflushed = lost.written.load(Ordering::Acquire) > lost.flushed.load(Ordering::Acquire);
-        self.0.losses.fetch_add(unflushed.into(), Ordering::AcqRel);
+        self.0.ledger.lock().note_loss();
         let mut earlier = self.0.earlier_traffic.lock();
         *earlier = *earlier + lost.traffic();
         *self.0.session.write() = Arc::clone(&session);
         session
+    }
+}
+
+/// Growing pauses between attempts, for a limited time from the first.
+struct BackOff {
+    time: Duration,
+    deadline: Option<Instant>,
+    pause: Duration,
+}
+
+impl BackOff {
+    #[inline]
+    fn new(time: Duration) -> Self {
+        Self { time, deadline: None, pause: BACK_OFF_FIRST }
+    }
+
+    /// Pauses, and says whether there is time for another attempt.
+    async fn wait(&mut self) -> bool {
+        let now = Instant::now();
+        let deadline = *self.deadline.get_or_insert(now + self.time);
+        if now >= deadline {
+            return false;
+        }
+        Box::pin(tokio::time::sleep_until(deadline.min(now + self.pause))).await;
+        self.pause = (self.pause * 2).min(BACK_OFF_MAX);
+        true
     }
 }
 
