@@ -24,6 +24,8 @@ pub(crate) const OPENING_TIME_MAX: Duration = HANDSHAKE_TIME_MAX.saturating_mul(
 #[derive(Debug)]
 pub(crate) struct Timer {
     started: Instant,
+    /// When it was set, which may be long after the moment that it counts from.
+    set: Instant,
     /// When the last part of the time began.
     looking_since: Option<Instant>,
     pauses: u32,
@@ -31,7 +33,8 @@ pub(crate) struct Timer {
 
 impl Timer {
     pub(crate) fn start() -> Self {
-        Self { started: Instant::now(), looking_since: None, pauses: 0 }
+        let now = Instant::now();
+        Self { started: now, set: now, looking_since: None, pauses: 0 }
     }
 
     /// Starts again from `moment`, if that is later than its start, and says whether it was.
@@ -45,7 +48,7 @@ impl Timer {
     pub(crate) async fn run_out(&mut self, limit: Duration) {
         loop {
             let due = match self.looking_since {
-                None => self.started + limit.saturating_sub(LOOK_TIME),
+                None => self.set.max(self.started + limit.saturating_sub(LOOK_TIME)),
                 Some(since) => since + LOOK_TIME,
             };
             // A host that floods its socket uses up the task's budget, and would starve this.
