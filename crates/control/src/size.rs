@@ -5,6 +5,8 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 const PREFIXES: [char; 5] = ['K', 'M', 'G', 'T', 'P'];
+/// They show a difference of a thousandth.
+const DIGITS: usize = 4;
 
 /// A number of bytes. `KiB` and a bare `K` are 1,024, as in fio and truncate; `KB` is 1,000.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,7 +40,8 @@ fn parse(text: &str) -> Option<u64> {
     scaled.is_multiple_of(divisor).then_some(scaled / divisor)?.try_into().ok()
 }
 
-/// Exact where a binary unit divides it, and otherwise rounded to a tenth of one.
+/// Exact where a binary unit divides it, and otherwise rounded to a tenth of one. With `{:#}` it
+/// is rounded to four digits, for figures that are to be compared.
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let power = (self.0.max(1).ilog2() as usize / 10).min(PREFIXES.len());
@@ -48,7 +51,11 @@ impl fmt::Display for Size {
             _ if self.0.is_multiple_of(unit) => {
                 write!(f, "{} {}iB", self.0 / unit, PREFIXES[power - 1])
             }
-            _ => write!(f, "{:.1} {}iB", self.0 as f64 / unit as f64, PREFIXES[power - 1]),
+            _ => {
+                let whole_digits = (self.0 / unit).ilog10() as usize + 1;
+                let decimals = if f.alternate() { DIGITS.saturating_sub(whole_digits) } else { 1 };
+                write!(f, "{:.decimals$} {}iB", self.0 as f64 / unit as f64, PREFIXES[power - 1])
+            }
         }
     }
 }
@@ -99,5 +106,12 @@ mod tests {
     fn shows_the_largest_unit() {
         let shown = [0, 1023, 4096, 1536 << 10].map(|bytes| Size(bytes).to_string());
         assert_eq!(shown, ["0 B", "1023 B", "4 KiB", "1.5 MiB"]);
+    }
+
+    #[test]
+    fn the_alternate_form_shows_a_gain_of_a_few_percent() {
+        let sizes = [1689 << 20, 1605 << 20, (589 << 20) + 300_000, (1010 << 20) + 1, 32 << 20];
+        let shown = sizes.map(|bytes| format!("{:#}", Size(bytes)));
+        assert_eq!(shown, ["1.649 GiB", "1.567 GiB", "589.3 MiB", "1010 MiB", "32 MiB"]);
     }
 }

@@ -1,9 +1,8 @@
 //! The flags of the commands that `downstack` hands to `downstack-agent`, every program's man pages
 //! and completions, and the daemons' log and metrics server. This is not a stable interface.
 
-#![forbid(unsafe_code)]
-
 mod http;
+mod inherit;
 mod log;
 mod manual;
 
@@ -14,13 +13,15 @@ use downstack_control::agent::{ClassRule, Selector};
 use downstack_control::{Size, Spec};
 
 pub use self::http::serve_metrics;
+pub use self::inherit::inherit_signals;
 pub use self::log::{dropped_log_lines, flush_log, start_log, write_last_words};
 pub use self::manual::parse;
 
 /// Run a command in a cgroup of its own, whose page cache a policy evicts
 ///
 /// The command keeps its input, output, signals and exit status, and a summary goes to standard
-/// error. It needs root and Linux 6.12 or later, and no running service.
+/// error. That says so if files were already cached, since the run then cannot be compared with
+/// another. It needs root and Linux 6.12 or later, and no running service.
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Run {
@@ -33,7 +34,13 @@ pub struct Run {
     /// Give work a class: 1=thread:NAME or 1=file:PATH, with * and ?. May be repeated
     #[arg(long, value_name = "RULE")]
     pub class: Vec<ClassRule>,
-    /// Count hits from the start, and not only near the limit
+    /// First drop this file, or the files in this folder, from the whole machine's page cache. May be repeated
+    #[arg(long, value_name = "PATH")]
+    pub cold: Vec<PathBuf>,
+    /// Do not watch every read for files that were already cached, which slows reads a little
+    #[arg(long)]
+    pub no_cache_check: bool,
+    /// Count hits from the start even with --no-cache-check, and not only near the limit
     #[arg(long)]
     pub count_hits: bool,
     /// Make the cgroup beneath this one, and not beneath the caller's or as a systemd scope
@@ -56,7 +63,7 @@ pub struct Run {
 #[group(skip)]
 pub struct Record {
     /// A cgroup's path, a systemd unit, or pod:NAMESPACE/NAME
-    #[arg(required_unless_present = "command", conflicts_with_all = ["command", "memory", "parent"])]
+    #[arg(required_unless_present = "command", conflicts_with_all = ["command", "memory", "cold", "parent"])]
     pub cgroup: Option<Selector>,
     /// The file to write; it has the names of files and threads, and none of their contents
     #[arg(long, short, value_name = "FILE", default_value = "downstack.trace")]
@@ -76,6 +83,9 @@ pub struct Record {
     /// The limit of the command's cgroup [default: none]
     #[arg(long, short, value_name = "SIZE")]
     pub memory: Option<Size>,
+    /// First drop this file, or the files in this folder, from the whole machine's page cache. May be repeated
+    #[arg(long, value_name = "PATH")]
+    pub cold: Vec<PathBuf>,
     /// Make that cgroup beneath this one, and not beneath the caller's or as a systemd scope
     #[arg(long, value_name = "CGROUP")]
     pub parent: Option<PathBuf>,

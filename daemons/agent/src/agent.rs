@@ -10,6 +10,8 @@ use downstack_probes::abi::{Kind, Record, SLOTS};
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+use crate::audit::Audit;
+use crate::comparison::CacheCheck;
 use crate::kernel::{Priority, Probes, check_requirements, trim_heap};
 use crate::managed::Managed;
 
@@ -21,6 +23,8 @@ const SLEEP_WHILE_LOADING_MAX: Duration = Duration::from_millis(5);
 const LOADS_AT_ONCE_MAX: usize = 2;
 const PROBES: u64 = 0;
 const OTHER: u64 = 1;
+/// A run has one cgroup, so that has the first slot whether or not it is managed.
+const AUDITED_SLOT: usize = 0;
 
 pub(crate) struct Agent {
     probes: Probes,
@@ -28,6 +32,8 @@ pub(crate) struct Agent {
     priority: Priority,
     /// By slot.
     cgroups: Vec<Option<Box<Managed>>>,
+    /// Only a run has one.
+    audit: Option<Audit>,
     records: Vec<Record>,
     sleep: Duration,
 }
@@ -47,6 +53,7 @@ impl Agent {
             poller,
             priority: Priority::raise(),
             cgroups,
+            audit: None,
             records,
             sleep: Duration::ZERO,
         })
@@ -89,6 +96,31 @@ impl Agent {
         }
         self.sleep = Duration::ZERO;
         self.attach()
+    }
+
+    /// Starts to audit the cgroup of a run. No other may be managed.
+    pub(crate) fn audit(&mut self, cgroup: &Cgroup, checks_cache: bool) -> Result<()> {
+        self.probes.watch(cgroup.id(), Some(AUDITED_SLOT))?;
+        self.probes.attach_ends()?;
+        self.audit = Some(Audit::new(checks_cache));
+        self.attach()
+    }
+
+    /// What the threads of that cgroup that have ended so far had read from disk.
+    pub(crate) fn ended_bytes(&mut self) -> u64 {
+        self.collect();
+        self.audit.as_ref().map_or(0, |audit| audit.ended_bytes)
+    }
+
+    /// Ends the audit's check for files that were already cached, if it has one.
+    pub(crate) fn take_check(&mut self) -> Option<CacheCheck> {
+        self.collect();
+        self.audit.as_mut()?.take_check()
+    }
+
+    /// How many of that cgroup's additions, deletions and ends the probes had no room for.
+    pub(crate) fn lost_changes(&self) -> u64 {
+        self.probes.board().slots[AUDITED_SLOT].lost_changes.get()
     }
 
     /// Tells each cgroup which others have it as their nearest managed ancestor.
@@ -138,7 +170,10 @@ impl Agent {
 
     fn collect(&mut self) {
         let (lost, sees_reads) = (self.probes.drain(&mut self.records), self.probes.sees_reads());
-        for record in self.records.iter().filter(|record| record.kind() != Kind::Wake) {
+        if let Some(audit) = &mut self.audit {
+            self.records.iter().for_each(|record| audit.note(record));
+        }
+        for record in self.records.iter().filter(|record| record.kind() != Kind::Ended) {
             if let Some(Some(managed)) = self.cgroups.get_mut(record.slot()) {
                 managed.note(record, sees_reads);
             }
@@ -148,8 +183,9 @@ impl Agent {
     }
 
     fn attach(&mut self) -> Result<()> {
-        let (changes, reads) =
-            (self.managed().next().is_some(), self.managed().any(Managed::wants_reads));
+        let checks_cache = self.audit.as_ref().is_some_and(Audit::checks_cache);
+        let changes = checks_cache || self.managed().next().is_some();
+        let reads = checks_cache || self.managed().any(Managed::wants_reads);
         self.probes.attach(changes, reads)
     }
 

@@ -5,10 +5,12 @@
 //! ```
 
 mod agent;
+mod audit;
 mod auto;
 mod cache;
 mod catalog;
 mod command;
+mod comparison;
 #[doc(hidden)]
 pub mod deploy;
 mod fit;
@@ -17,6 +19,7 @@ mod kernel;
 mod loaded;
 mod managed;
 mod pacer;
+mod reach;
 #[doc(hidden)]
 pub mod record;
 mod room;
@@ -26,7 +29,10 @@ pub mod run;
 pub mod service;
 mod signals;
 mod steering;
+mod threads;
 mod verifier;
 
+#[doc(hidden)]
+pub use command::witness;
 pub use function::LoadedFunction;
 pub use loaded::{LoadError, LoadedPolicy, describe};

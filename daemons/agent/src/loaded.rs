@@ -1,6 +1,7 @@
 //! A policy's eBPF object, loaded into the kernel.
 
 use std::error::Error;
+use std::mem::offset_of;
 use std::os::fd::AsFd;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
@@ -11,10 +12,11 @@ use downstack_policy::eviction::About;
 use downstack_policy::eviction::runtime::abi::{
     self, BATCH, Counts, Event, Mailbox, Setup, Victim,
 };
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::MmapOptions;
 use object::{Object, ObjectSection};
 use zerocopy::FromBytes;
 
+use crate::kernel::Copied;
 use crate::verifier;
 
 /// A batch of events may take this many runs for each node, beyond [`RUNS_MIN`]. An engine that
@@ -93,7 +95,8 @@ pub fn describe(object: &[u8]) -> Result<About, LoadError> {
 /// A policy in the kernel. It is attached to nothing, and goes when this is dropped.
 pub struct LoadedPolicy {
     ebpf: Ebpf,
-    mailbox: MmapMut,
+    /// A [`Mailbox`]. The object is the caller's, and may have pinned it for others to write to.
+    mailbox: Copied,
     nodes: u32,
 }
 
@@ -115,14 +118,10 @@ impl LoadedPolicy {
         if map.info().map_err(LoadError::kernel)?.value_size() as usize != size_of::<Mailbox>() {
             return Err(LoadError::NotAPolicy("its mailbox has another size"));
         }
-        let mut options = MmapOptions::new();
-        #[expect(unsafe_code, reason = "a mapping can change behind its owner")]
-        // SAFETY: only the program shares this memory, and it runs only within `Self::run`, while
-        // no reference into the mapping is alive. Any bytes are a valid `Mailbox`.
-        let mailbox = unsafe { options.len(size_of::<Mailbox>()).map_mut(&map.fd().as_fd()) };
-        let nodes = setup.tables.nodes;
-        let mut policy = Self { mailbox: mailbox.map_err(LoadError::kernel)?, ebpf, nodes };
-        policy.mailbox().setup = *setup;
+        let mapping = MmapOptions::new().len(size_of::<Mailbox>()).map_raw(&map.fd().as_fd());
+        let mailbox = Copied::new(mapping.map_err(LoadError::kernel)?);
+        mailbox.write(offset_of!(Mailbox, setup), setup);
+        let mut policy = Self { mailbox, ebpf, nodes: setup.tables.nodes };
         policy.run()?;
         Ok(policy)
     }
@@ -131,16 +130,15 @@ impl LoadedPolicy {
     pub fn handle(&mut self, events: &[Event], victims: &mut Vec<Victim>) -> Result<(), LoadError> {
         for batch in events.chunks(BATCH) {
             let victims_max = victims.len() + VICTIMS_PER_NODE_MAX * self.nodes as usize + BATCH;
-            let mailbox = self.mailbox();
-            mailbox.events[..batch.len()].copy_from_slice(batch);
-            (mailbox.posted, mailbox.taken) = (batch.len() as u32, 0);
+            let posted = batch.len() as u32;
+            self.mailbox.write(offset_of!(Mailbox, events), batch);
+            self.mailbox.write(offset_of!(Mailbox, posted), &posted);
+            self.mailbox.write(offset_of!(Mailbox, taken), &0u32);
             let mut runs = 0..RUNS_MIN + self.nodes / NODES_PER_RUN;
-            while (self.mailbox().taken as usize) < batch.len() {
+            while self.mailbox.read::<u32>(offset_of!(Mailbox, taken)) < posted {
                 runs.next().ok_or(LoadError::Stuck)?;
                 self.run()?;
-                let mailbox = self.mailbox();
-                let named = std::mem::take(&mut mailbox.named) as usize;
-                victims.extend(mailbox.victims.iter().take(named));
+                self.take_victims(victims);
                 if victims.len() > victims_max {
                     return Err(LoadError::Stuck);
                 }
@@ -151,7 +149,7 @@ impl LoadedPolicy {
 
     /// What has happened so far.
     pub fn counts(&self) -> Counts {
-        Mailbox::ref_from_bytes(&self.mailbox).expect("the mapping is one mailbox").counts
+        self.mailbox.read(offset_of!(Mailbox, counts))
     }
 
     /// The memory that its arrays take.
@@ -171,8 +169,13 @@ impl LoadedPolicy {
         self.program().info().ok()?.verified_instruction_count()
     }
 
-    fn mailbox(&mut self) -> &mut Mailbox {
-        Mailbox::mut_from_bytes(&mut self.mailbox).expect("the mapping is one mailbox")
+    fn take_victims(&mut self, victims: &mut Vec<Victim>) {
+        let named: u32 = self.mailbox.read(offset_of!(Mailbox, named));
+        self.mailbox.write(offset_of!(Mailbox, named), &0u32);
+        for index in 0..BATCH.min(named as usize) {
+            let offset = offset_of!(Mailbox, victims) + index * size_of::<Victim>();
+            victims.push(self.mailbox.read(offset));
+        }
     }
 
     fn program(&self) -> &RawTracePoint {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use downstack_agent::{deploy, record, run, service};
+use downstack_agent::{deploy, record, run, service, witness};
 
 /// Evicts each cgroup's page cache by a policy of its own, and loads pushdown functions for a
 /// target. It needs root and Linux 6.12 or later.
@@ -43,6 +43,9 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// For `run` and `record`
+    #[command(hide = true)]
+    Witness,
     /// For `cargo xtask deploy`
     #[command(hide = true)]
     Deploy,
@@ -60,6 +63,7 @@ fn main() -> ExitCode {
     let (name, result) = match args.command {
         Some(Command::Run { args, json }) => ("downstack run", run::run(&args, json)),
         Some(Command::Record { args, json }) => ("downstack record", record::record(&args, json)),
+        Some(Command::Witness) => ("downstack-agent", witness()),
         Some(Command::Deploy) => ("downstack-agent", deploy::carry_out()),
         Some(Command::Probe) => ("downstack-agent", service::probe()),
         Some(Command::Verify { object }) => ("downstack-agent", service::verify(&object)),

@@ -33,6 +33,7 @@ const FUTILE_ROUNDS_MAX: u32 = 2;
 
 const FITS: &str = "its working set fits, so the kernel is in charge";
 const NO_LEADER: &str = "no policy beats the kernel, so that is in charge";
+const FRUITLESS: &str = "evictions are due, and no page goes when the kernel is asked to drop it";
 
 pub(crate) struct Managed {
     pub(crate) cgroup: Cgroup,
@@ -121,7 +122,8 @@ impl Managed {
     }
 
     pub(crate) fn wants_reads(&self) -> bool {
-        self.settings.count_hits || self.is_near && matches!(self.stage, Stage::Loaded(_))
+        let can_steer = matches!(&self.stage, Stage::Loaded(it) if it.obstacle.is_none());
+        self.settings.count_hits || self.is_near && can_steer
     }
 
     pub(crate) fn is_loading(&self) -> bool {
@@ -235,6 +237,7 @@ impl Managed {
         }
         let (size, parts) = (room.size.filter(|_| room.obstacle.is_none()), room.parts);
         self.room = Some(room);
+        self.review_reach();
         match (size, &mut self.stage) {
             (Some(size), Stage::Loaded(it))
                 if (it.table_pages * 9 / 10..=it.table_pages).contains(&size) =>
@@ -260,6 +263,25 @@ impl Managed {
             _ => self.unload(),
         }
         Ok(())
+    }
+
+    /// Stands down while too much of the cgroup's page cache is out of reach.
+    fn review_reach(&mut self) {
+        let (Stage::Loaded(steering), Some(room)) = (&mut self.stage, &self.room) else { return };
+        let Some(size) = room.size else { return };
+        // Until the picture is whole, what it lacks may yet be found.
+        if steering.is_surveying() || self.has_lost_track {
+            return;
+        }
+        steering.review_reach(size, room.parts.steerable() >> page_shift());
+        let was_blocked = steering.obstacle.is_some();
+        steering.obstacle = room.beyond_reach(steering.reach.unreachable(), was_blocked);
+        if let Some(reason) = &steering.obstacle {
+            if !was_blocked {
+                tracing::warn!(cgroup = ?self.cgroup.to_string(), ?reason, "standing down");
+            }
+            self.last_stand_down = Some(reason.clone());
+        }
     }
 
     fn start_loading(&mut self) -> Result<()> {
@@ -308,7 +330,8 @@ impl Managed {
             return Ok(true);
         }
         let slack = steering.pacer.slack(free);
-        if slack < 0
+        steering.reach.is_due = slack < 0 && steering.obstacle.is_none();
+        if steering.reach.is_due
             && self.futile_rounds < FUTILE_ROUNDS_MAX
             && steering.evict(steering.pacer.round(slack))?
         {
@@ -340,21 +363,20 @@ impl Managed {
             (Stage::Failed, _) => (State::Failed, self.last_error.clone()),
             (_, Some(Room { obstacle: Some(why), .. })) => (State::StoodDown, Some(why.clone())),
             (Stage::Loaded(steering), _) => {
-                let (counts, headroom) = (steering.counts(), steering.pacer.headroom());
+                let counts = steering.counts();
                 status.totals.policy_evicted_pages += counts.evicted;
                 status.tracked_bytes = counts.resident << page_shift();
-                status.headroom_bytes = headroom << page_shift();
-                status.map_bytes = steering.map_bytes();
-                let keeps_budget = self.settings.budget.is_some() && self.has_evicted;
-                status.auto = steering.auto.as_ref().map(|auto| auto.contest.status());
-                let has_no_leader =
-                    steering.auto.as_ref().is_some_and(|it| it.contest.leader().is_none());
-                match self.is_near {
-                    true if headroom > 0 || keeps_budget => (State::Steering, None),
-                    true if steering.pacer.fit.fits() => (State::Watching, Some(FITS.into())),
-                    true => (State::Watching, has_no_leader.then(|| NO_LEADER.into())),
-                    false => (State::Idle, None),
+                if steering.obstacle.is_none() {
+                    status.headroom_bytes = steering.pacer.headroom() << page_shift();
                 }
+                status.map_bytes = steering.map_bytes();
+                status.unreachable_bytes = steering.reach.unreachable() << page_shift();
+                if let Some(memory) = &mut status.memory {
+                    memory.steerable_bytes =
+                        memory.steerable_bytes.saturating_sub(status.unreachable_bytes);
+                }
+                status.auto = steering.auto.as_ref().map(|auto| auto.contest.status());
+                self.state_of(steering)
             }
             _ => (State::Loading, None),
         };
@@ -366,6 +388,24 @@ impl Managed {
         totals.policy_share =
             ratio(by_policy, by_policy.saturating_add(totals.kernel_evicted_pages));
         status
+    }
+
+    fn state_of(&self, steering: &Steering) -> (State, Option<String>) {
+        let keeps_budget = self.settings.budget.is_some() && self.has_evicted;
+        let has_no_leader = steering.auto.as_ref().is_some_and(|it| it.contest.leader().is_none());
+        if steering.obstacle.is_some() {
+            (State::StoodDown, steering.obstacle.clone())
+        } else if !self.is_near {
+            (State::Idle, None)
+        } else if steering.reach.is_fruitless() {
+            (State::Watching, Some(FRUITLESS.into()))
+        } else if steering.pacer.headroom() > 0 || keeps_budget {
+            (State::Steering, None)
+        } else if steering.pacer.fit.fits() {
+            (State::Watching, Some(FITS.into()))
+        } else {
+            (State::Watching, has_no_leader.then(|| NO_LEADER.into()))
+        }
     }
 }
 

@@ -12,6 +12,7 @@ const NEAR: Threshold = Threshold { enter: 0.75, leave: 0.7 };
 const MAPPED: Threshold = Threshold { enter: 0.5, leave: 0.4 };
 const UNSTEERABLE: Threshold = Threshold { enter: 0.75, leave: 0.7 };
 const SHARED: Threshold = Threshold { enter: 0.125, leave: 0.1 };
+const UNREACHABLE: Threshold = Threshold { enter: 0.125, leave: 0.1 };
 
 pub(crate) const NO_LIMIT: &str =
     "it has no memory limit below the machine's memory, so give it a limit or a budget";
@@ -98,6 +99,20 @@ impl Room {
             obstacle.or_else(|| unsuitable(&parts, bytes?, was_blocked).filter(|_| is_near));
         let size = bytes.map(|bytes| (bytes >> page_shift()).max(1));
         Ok(Self { size, parts, obstacle, own: own?, budget, limits })
+    }
+
+    /// Why no policy can help it, given that this many of its pages are out of the agent's reach.
+    pub(crate) fn beyond_reach(&self, pages: u64, was_blocked: bool) -> Option<String> {
+        let (size, unreachable) = (self.size? << page_shift(), pages << page_shift());
+        let unsteerable = self.parts.usage.saturating_sub(self.parts.steerable()) + unreachable;
+        let is_blocked = UNREACHABLE.holds(unreachable, size, was_blocked)
+            && UNSTEERABLE.holds(unsteerable, size, was_blocked);
+        is_blocked.then(|| {
+            format!(
+                "{} of its page cache cannot be evicted, as with a block device, or a filesystem other than ext4 and XFS",
+                Size(unreachable)
+            )
+        })
     }
 
     /// As of now.

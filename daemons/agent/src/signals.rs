@@ -1,36 +1,59 @@
-//! Signals, as something to read.
+//! Signals, as something to read. They go by number, since real-time signals have no names.
 
+#![expect(unsafe_code, reason = "no crate that we use has calls for real-time signals")]
+
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr;
 
 use anyhow::Result;
-use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal};
+use libc::{c_int, pid_t};
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+unsafe extern "C" {
+    /// POSIX's. It passes the value on, and never takes it for an address.
+    safe fn sigqueue(process: pid_t, signal: c_int, value: libc::sigval) -> c_int;
+}
 
 pub(crate) struct Signals {
     source: SignalFd,
-    /// What was blocked before.
-    pub(crate) inherited_mask: SigSet,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Received {
-    pub(crate) signal: Signal,
-    /// A terminal sends its signals to the whole process group.
-    pub(crate) is_from_kernel: bool,
+    pub(crate) number: c_int,
+    /// There is none for a signal of the kernel's own, or of a terminal.
+    pub(crate) sender: Option<u32>,
+    /// What `sigqueue` sent with it.
+    value: Option<u64>,
 }
 
 impl Signals {
     /// Call it before any thread is started, so that they all block these.
     pub(crate) fn block(signals: &[Signal]) -> Result<Self> {
-        let set = SigSet::from_iter(signals.iter().copied());
-        let inherited_mask = set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-        let source = SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-        Ok(Self { source, inherited_mask })
+        Self::block_set(&SigSet::from_iter(signals.iter().copied()))
+    }
+
+    /// The same for all that can be blocked. A fault of our own still ends the process.
+    pub(crate) fn block_all() -> Result<Self> {
+        Self::block_set(&SigSet::all())
+    }
+
+    fn block_set(set: &SigSet) -> Result<Self> {
+        set.thread_block()?;
+        let source = SignalFd::with_flags(set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        Ok(Self { source })
     }
 
     pub(crate) fn next(&self) -> Option<Received> {
         let info = self.source.read_signal().ok()??;
-        let signal = Signal::try_from(info.ssi_signo as i32).ok()?;
-        Some(Received { signal, is_from_kernel: info.ssi_code == libc::SI_KERNEL })
+        let is_sent = matches!(info.ssi_code, libc::SI_USER | libc::SI_QUEUE | libc::SI_TKILL);
+        Some(Received {
+            number: info.ssi_signo as c_int,
+            sender: is_sent.then_some(info.ssi_pid),
+            value: (info.ssi_code == libc::SI_QUEUE).then_some(info.ssi_ptr),
+        })
     }
 }
 
@@ -40,8 +63,61 @@ impl AsFd for Signals {
     }
 }
 
-#[expect(unsafe_code, reason = "setting an action is unsafe for handlers")]
-pub(crate) fn restore_default(signal: Signal) {
+impl Received {
+    /// Sends it on to a process or, for an id below zero, to a process group.
+    pub(crate) fn send_to(self, id: pid_t) {
+        match self.value {
+            Some(value) if id > 0 => {
+                let sival_ptr = ptr::without_provenance_mut(value as usize);
+                sigqueue(id, self.number, libc::sigval { sival_ptr });
+            }
+            _ => {
+                // SAFETY: it takes no pointer.
+                unsafe { libc::kill(id, self.number) };
+            }
+        }
+    }
+}
+
+fn set_of(number: c_int) -> libc::sigset_t {
+    let mut set = *SigSet::empty().as_ref();
+    // SAFETY: the set is initialised, and a number that is no signal is refused.
+    unsafe { libc::sigaddset(&mut set, number) };
+    set
+}
+
+/// Takes one instance of a blocked signal if one is waiting, and returns the id of its sender. The
+/// kernel's is 0.
+pub(crate) fn take(number: c_int) -> Option<pid_t> {
+    let no_time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let mut info = MaybeUninit::<libc::siginfo_t>::zeroed();
+    // SAFETY: each pointer is to a value of its type, for the length of the call.
+    let taken = unsafe { libc::sigtimedwait(&set_of(number), info.as_mut_ptr(), &no_time) };
+    // SAFETY: all its bytes are initialised, and any bytes are an id.
+    (taken == number).then(|| unsafe { info.assume_init().si_pid() })
+}
+
+/// Whether a blocked signal is waiting.
+pub(crate) fn is_pending(number: c_int) -> bool {
+    let mut pending = *SigSet::empty().as_ref();
+    // SAFETY: the set is initialised, and a number that is no signal is refused.
+    unsafe { libc::sigpending(&mut pending) == 0 && libc::sigismember(&pending, number) == 1 }
+}
+
+pub(crate) fn restore_default(number: c_int) {
     // SAFETY: the default action runs no code of ours.
-    let _ = unsafe { nix::sys::signal::signal(signal, SigHandler::SigDfl) };
+    unsafe { libc::signal(number, libc::SIG_DFL) };
+}
+
+/// Has a blocked signal take its default action on this process. If that is to stop it, this returns
+/// once the process has been continued, with the signal blocked again.
+pub(crate) fn take_default_action(number: c_int) {
+    restore_default(number);
+    let set = set_of(number);
+    // SAFETY: the set is initialised, and the signal has no handler to run.
+    unsafe {
+        libc::raise(number);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
+        libc::pthread_sigmask(libc::SIG_BLOCK, &set, ptr::null_mut());
+    }
 }

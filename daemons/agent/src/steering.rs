@@ -13,6 +13,7 @@ use crate::auto::Auto;
 use crate::cache::{Classes, Filesystems, PageSet, Residents, is_dropped};
 use crate::kernel::{Probes, Progress, Walk};
 use crate::pacer::Pacer;
+use crate::reach::Reach;
 
 /// How many steps of a walk are taken before events are looked at again.
 const WALK_STEPS_MAX: usize = 8;
@@ -29,6 +30,9 @@ pub(crate) struct Steering {
     pub(crate) table_pages: u64,
     pub(crate) pacer: Pacer,
     pub(crate) auto: Option<Auto>,
+    pub(crate) reach: Reach,
+    /// Why it evicts nothing for now. It stays loaded, since only its picture shows when that ends.
+    pub(crate) obstacle: Option<String>,
     /// The last failure to evict from a file, which is no fault of the policy's.
     pub(crate) trouble: Option<String>,
     residents: Residents,
@@ -67,6 +71,8 @@ impl Steering {
             policy,
             table_pages: pages,
             pacer: Pacer::new(pages),
+            reach: Reach::default(),
+            obstacle: None,
             trouble: None,
             residents: Residents::default(),
             filesystems: Filesystems::new(cgroup.clone()),
@@ -103,6 +109,12 @@ impl Steering {
             evicted: counts.evicted.saturating_add(self.evicted_earlier).min(self.deleted),
             ..counts
         }
+    }
+
+    /// Takes the cgroup's size, and how many unmapped pages of cache the kernel says that it has.
+    pub(crate) fn review_reach(&mut self, size: u64, steerable: u64) {
+        let gap = steerable.saturating_sub(self.residents.pages().len());
+        self.reach.review(size, gap, self.counts().evicted);
     }
 
     pub(crate) fn map_bytes(&self) -> u64 {

@@ -53,6 +53,8 @@ pub struct Layout {
     pub task_id: u32,
     pub task_name: u32,
     pub task_cgroups: u32,
+    /// 0 on kernels that do not count what a thread reads from disk.
+    pub task_read_bytes: u32,
     /// Of the memory controller's entry in a `css_set`.
     pub cgroups_memory: u32,
     /// A page has 2 to this power bytes.
@@ -62,8 +64,9 @@ pub struct Layout {
 /// What a [`Record`] tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// Nothing: it is there to wake the agent.
-    Wake,
+    /// A thread is ending, and [`Record::page`] has the bytes that it has read from disk. A record
+    /// of zeros tells nothing, and is there to wake the agent.
+    Ended,
     /// A folio has been added, to be filled from the disk.
     Fetched,
     /// A folio has been added by a write.
@@ -112,11 +115,11 @@ impl Record {
     pub fn kind(&self) -> Kind {
         use Kind::*;
         const KINDS: [Kind; 1 << KIND_BITS] =
-            [Wake, Fetched, Written, Reclaimed, Deleted, Read, Mapped, Found];
+            [Ended, Fetched, Written, Reclaimed, Deleted, Read, Mapped, Found];
         KINDS[self.what as usize % KINDS.len()]
     }
 
-    /// Which watched cgroup has the folio or, for a read or a fault, the thread.
+    /// Which watched cgroup has the folio or, for a read, a fault or an end, the thread.
     pub fn slot(&self) -> usize {
         (self.what >> KIND_BITS) as usize % SLOTS
     }
@@ -200,7 +203,7 @@ pub struct Slot {
     pub added: Word,
     /// The agent is woken when `added` reaches this.
     pub wake_at: Word,
-    /// Additions and deletions for which the queue had no room.
+    /// Additions, deletions and ends for which the queue had no room.
     pub lost_changes: Word,
     /// Page faults for which it had none.
     pub lost_faults: Word,

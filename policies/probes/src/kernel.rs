@@ -95,6 +95,15 @@ impl Task {
         Direct::read::<u32>(self.0, at!(task_flags)) & PF_MEMALLOC != 0
     }
 
+    /// From disk, by the kernel's own count. That has direct I/O, and leaves out holes.
+    #[inline(always)]
+    pub(crate) fn bytes_read(self) -> u64 {
+        match at!(task_read_bytes) {
+            0 => 0,
+            offset => Probed::read(self.0, offset),
+        }
+    }
+
     /// Buffered writes hold the file's lock exclusively, and reads never do.
     #[inline(always)]
     pub(crate) fn is_writing(self, file: File) -> bool {

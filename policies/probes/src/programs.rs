@@ -2,7 +2,7 @@
 
 use core::ops::ControlFlow;
 
-use crate::abi::{Kind, QUEUE_BYTES, RING_RECORDS, Record, SLOTS, WALK_RECORDS};
+use crate::abi::{Inode, Kind, QUEUE_BYTES, RING_RECORDS, Record, SLOTS, WALK_RECORDS};
 use crate::kernel::{Direct, File, Folio, Probed, Reach, Task};
 use crate::maps::{backlog, board, enqueue, entry, ring};
 
@@ -33,6 +33,7 @@ programs! {
     "tp_btf/read" fn mm_filemap_get_pages(args) { read(args[0], args[1], args[2]) }
     "tp_btf/map" fn mm_filemap_map_pages(args) { mapped(args[0], args[1], args[2]) }
     "tp_btf/fault" fn mm_filemap_fault(args) { mapped(args[0], args[1], args[1]) }
+    "tp_btf/exit" fn sched_process_exit(_args) { ended() }
     "raw_tp/peek" fn peek(args) { peek_at(args[0]) }
     "raw_tp/walk" fn walk(_args) {
         downstack_policy::repeat(WALK_RECORDS as u32, |_| match walk_one() {
@@ -106,6 +107,20 @@ fn mapped(mapping: u64, first: u64, last: u64) -> Option<()> {
     let record = task.record(file.inode::<Direct>(), first, what);
     if backlog > 2 * BACKLOG_BYTES_MAX || !enqueue(&record, is_filling(backlog)) {
         let lost = &entry(&board()?.slots, slot.into()).lost_faults;
+        lost.set(lost.get() + 1);
+    }
+    Some(())
+}
+
+/// A thread's count of its reads is lost with it, unless its parent waits for it.
+#[inline(always)]
+fn ended() -> Option<()> {
+    let task = Task::current();
+    let bytes = Some(task.bytes_read()).filter(|&bytes| bytes > 0)?;
+    let slot = task.css().slot()?;
+    let record = task.record(Inode::default(), bytes, Record::pack(Kind::Ended, slot, 0));
+    if !enqueue(&record, is_filling(backlog())) {
+        let lost = &entry(&board()?.slots, slot.into()).lost_changes;
         lost.set(lost.get() + 1);
     }
     Some(())

@@ -114,7 +114,10 @@ impl Bench {
         let (mut run, summary) = (self.downstack(), tempfile::NamedTempFile::new()?);
         match policy {
             RECORDING => run.args(["record", "--force", "--output", RECORDING]),
-            _ => run.args(["run", "--policy", policy, "--summary"]).arg(summary.path()),
+            // The files are cold, and the kernel's side must not pay for the access probe.
+            _ => run
+                .args(["run", "--no-cache-check", "--policy", policy, "--summary"])
+                .arg(summary.path()),
         };
         run.args(["--memory", &(self.scaled(limit_mib) * MIB).to_string()]);
         run.args(self.parent.iter().flat_map(|it| ["--parent", it]));

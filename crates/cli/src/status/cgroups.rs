@@ -72,6 +72,10 @@ pub(crate) fn headline(status: &CgroupStatus) -> String {
 pub(super) fn describe(status: &CgroupStatus) -> String {
     let mut rows =
         status.memory.map(|it| memory_rows(&it, status.budget_bytes)).unwrap_or_default();
+    if status.unreachable_bytes > 0 {
+        let bytes = Size(status.unreachable_bytes);
+        rows.push(("out of reach", format!("{bytes} of page cache, which the agent cannot evict")));
+    }
     let totals = &status.totals;
     if status.policy.is_some() {
         let hits = totals.hit_ratio.map_or("no read has been watched".into(), |it| {
@@ -86,7 +90,7 @@ pub(super) fn describe(status: &CgroupStatus) -> String {
             [status.tracked_bytes, status.headroom_bytes, status.map_bytes].map(Size);
         rows.extend([
             ("hit ratio", hits),
-            ("read from disk", Size(totals.bytes_read).to_string()),
+            ("read from disk", format!("{:#}", Size(totals.bytes_read))),
             ("evictions", share),
             ("lost events", grouped(totals.lost_events)),
             ("policy", format!("knows {tracked}, keeps {headroom} free, has {maps} of maps")),

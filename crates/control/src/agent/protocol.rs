@@ -95,6 +95,9 @@ pub struct CgroupStatus {
     pub memory: Option<Memory>,
     /// The page cache that the policy knows.
     pub tracked_bytes: u64,
+    /// The page cache that the agent has found it cannot evict, such as a block device's.
+    #[serde(default)]
+    pub unreachable_bytes: u64,
     /// How far below its limit the cgroup is being kept.
     pub headroom_bytes: u64,
     /// The size of the policy's maps.
@@ -175,7 +178,7 @@ pub struct Memory {
     pub anonymous_bytes: u64,
     /// Page cache that is mapped.
     pub mapped_bytes: u64,
-    /// The rest of its page cache, which a policy could steer.
+    /// The rest of its page cache, which a policy could steer, less what an agent has found it cannot.
     pub steerable_bytes: u64,
 }
 

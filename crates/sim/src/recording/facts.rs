@@ -1,6 +1,6 @@
 //! What a recording tells besides its accesses.
 
-use super::{Deed, Ending, Event, Header, Tick};
+use super::{Borrowing, Deed, Ending, Event, Header, Tick};
 
 /// Beyond this many moments, every other one is dropped.
 const MOMENTS_MAX: usize = 4096;
@@ -28,6 +28,7 @@ pub struct Facts {
     moments: Vec<(Tick, u64)>,
     ticks: u64,
     thinnings: u32,
+    borrowing: Borrowing<u32>,
 }
 
 impl Facts {
@@ -47,6 +48,11 @@ impl Facts {
             Deed::Fetched => self.fetched_pages += pages,
             Deed::Written | Deed::Found | Deed::Dropped => {}
         }
+        // A recording does not tell a mapped file from shared memory, whose pages come with no event.
+        if event.deed != Deed::Mapped {
+            let end = event.page.saturating_add(pages);
+            self.borrowing.note(event.file, event.deed, event.page..end);
+        }
     }
 
     pub(crate) fn note_tick(&mut self, tick: Tick) {
@@ -65,9 +71,17 @@ impl Facts {
         Some(self.last.limit_bytes).filter(|&limit| limit > 0)
     }
 
-    /// The share of the pages used that were fetched then.
+    /// What was read from other cgroups' cache, if that is enough to matter. Those pages were never
+    /// fetched, whatever the limit. With lost events, pages that were fetched can pass for them.
+    pub fn borrowed_bytes(&self) -> Option<u64> {
+        self.borrowing.borrowed(self.limit_bytes(), self.header.page_bytes).map(|it| it.bytes)
+    }
+
+    /// The share of the pages used that were fetched then. There is none if pages were borrowed,
+    /// since it could be compared with no other.
     pub fn miss_ratio(&self) -> Option<f64> {
-        (self.used_pages > 0).then(|| self.fetched_pages as f64 / self.used_pages as f64)
+        let is_known = self.used_pages > 0 && self.borrowed_bytes().is_none();
+        is_known.then(|| self.fetched_pages as f64 / self.used_pages as f64)
     }
 
     /// The median, over its reads, of the memory that was not page cache.

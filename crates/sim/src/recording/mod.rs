@@ -1,5 +1,6 @@
 //! The file that `downstack record` writes. docs/tuning.md gives its layout.
 
+mod borrowing;
 mod facts;
 mod reader;
 mod writer;
@@ -8,6 +9,7 @@ use downstack_control::agent::{ClassRule, Selector};
 use downstack_policy::eviction::Class;
 use serde::{Deserialize, Serialize};
 
+pub use self::borrowing::{Borrowed, Borrowing};
 pub use self::facts::Facts;
 pub(crate) use self::reader::Reader;
 pub use self::writer::Writer;
@@ -203,6 +205,20 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn there_is_no_miss_ratio_when_reads_were_of_anothers_cache() {
+        let facts_of = |deeds: &[Deed]| {
+            let mut facts = Facts::new(Header { page_bytes: 4096, ..Header::default() });
+            for &deed in deeds {
+                facts.note_event(&Event { deed, file: 0, thread: 0, page: 0, pages: 2048 });
+            }
+            (facts.borrowed_bytes(), facts.miss_ratio())
+        };
+        assert_eq!(facts_of(&[Deed::Read, Deed::Read]), (Some(8 << 20), None));
+        assert_eq!(facts_of(&[Deed::Fetched, Deed::Read, Deed::Read]), (None, Some(0.5)));
+        assert_eq!(facts_of(&[Deed::Found, Deed::Read]), (None, Some(0.0)));
     }
 
     #[test]

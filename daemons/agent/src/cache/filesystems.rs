@@ -93,8 +93,7 @@ impl Filesystems {
     }
 
     fn mounted(&mut self, device: u32) -> Option<&Mounted> {
-        // Major number 0 is for filesystems that have no block device.
-        if device >> MINOR_BITS != 0 && !self.open.contains_key(&device) {
+        if has_disk(device) && !self.open.contains_key(&device) {
             let place = self.places.get(&device);
             let mounted = match place.and_then(|(path, _)| Mounted::at(path.as_ref()?, device)) {
                 Some(mounted) => mounted,
@@ -132,8 +131,16 @@ impl Filesystems {
 /// Whether these pages have gone for a reason of the application's: not by the kernel's reclaim,
 /// and not by the choice of this agent or another, whose thread has the program's name.
 pub(crate) fn is_dropped(record: &Record) -> bool {
-    record.kind() == Kind::Deleted
-        && super::thread_name(record) != env!("CARGO_PKG_NAME").as_bytes()
+    record.kind() == Kind::Deleted && !is_by_agent(record)
+}
+
+pub(crate) fn is_by_agent(record: &Record) -> bool {
+    super::thread_name(record) == env!("CARGO_PKG_NAME").as_bytes()
+}
+
+/// Major number 0 is for filesystems that have no block device of their own.
+pub(crate) fn has_disk(device: u32) -> bool {
+    device >> MINOR_BITS != 0
 }
 
 fn split(device: u32) -> (u32, u32) {

@@ -53,6 +53,7 @@ impl Tree {
             task_id: at("task_struct", "pid")?,
             task_name: at("task_struct", "comm")?,
             task_cgroups: at("task_struct", "cgroups")?,
+            task_read_bytes: at("task_struct", "ioac.read_bytes").unwrap_or(0),
             cgroups_memory: at("css_set", "subsys")?
                 + POINTER_BYTES * constant(btf, "cgroup_subsys_id", "memory_cgrp_id")?,
             page_shift: super::page_shift(),

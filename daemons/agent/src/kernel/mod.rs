@@ -5,11 +5,13 @@ mod layout;
 mod priority;
 mod probes;
 mod requirements;
+mod shared;
 mod walk;
 
-pub(crate) use self::priority::Priority;
+pub(crate) use self::priority::{Priority, Scheduling};
 pub(crate) use self::probes::Probes;
 pub(crate) use self::requirements::check_requirements;
+pub(crate) use self::shared::Copied;
 pub(crate) use self::walk::{Progress, Walk};
 
 /// The size of a page, as a power of two.

@@ -13,11 +13,13 @@ use memmap2::{MmapOptions, MmapRaw};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::layout::Tree;
+use super::shared::shared;
 use crate::loaded::{LoadError, loader};
 
 const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 const CHANGES: [&str; 2] = ["mm_filemap_delete_from_page_cache", "mm_filemap_add_to_page_cache"];
 const READS: [&str; 3] = ["mm_filemap_get_pages", "mm_filemap_map_pages", "mm_filemap_fault"];
+const ENDS: &str = "sched_process_exit";
 /// One drain takes no more than the queue holds, however fast it is being filled.
 const DRAIN_RECORDS_MAX: usize = QUEUE_BYTES as usize / size_of::<Record>();
 
@@ -64,7 +66,7 @@ impl Probes {
             .map_max_entries("PROBES_RINGS", processors.try_into()?)
             // The copy is aligned.
             .load(&Vec::from(downstack_objects::PROBES))?;
-        for name in CHANGES.iter().chain(&READS) {
+        for name in CHANGES.iter().chain(&READS).chain(&[ENDS]) {
             let loaded = tracepoint(&mut ebpf, name)?.load(name, btf);
             loaded.map_err(LoadError::from).context(*name)?;
         }
@@ -105,6 +107,13 @@ impl Probes {
                 links.push(program.take_link(link)?);
             }
         }
+        Ok(())
+    }
+
+    /// Attaches the probe that sees threads end, which only a run needs.
+    pub(crate) fn attach_ends(&mut self) -> Result<()> {
+        let program = tracepoint(&mut self.ebpf, ENDS)?;
+        program.attach().with_context(|| format!("cannot attach to {ENDS}"))?;
         Ok(())
     }
 
@@ -180,16 +189,4 @@ impl AsFd for Probes {
 
 fn tracepoint<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut BtfTracePoint> {
     Ok(ebpf.program_mut(name).context("no program")?.try_into()?)
-}
-
-/// Types that are made of atomic words alone.
-trait Atomic {}
-impl Atomic for Board {}
-impl Atomic for Ring {}
-
-#[expect(unsafe_code, reason = "the kernel writes to the mapping")]
-fn shared<T: Atomic>(mapping: &MmapRaw) -> &[T] {
-    // SAFETY: the mapping is page-aligned and lives as long as the result. Any bytes are a `T`, and
-    // every access to one is atomic.
-    unsafe { std::slice::from_raw_parts(mapping.as_ptr().cast(), mapping.len() / size_of::<T>()) }
 }

@@ -16,7 +16,7 @@ use nix::sys::signal::Signal;
 
 use self::file::{Draft, Output};
 use self::recorder::{Recorder, Summary};
-use crate::command::{Command, Enclosure, block_signals, end_like};
+use crate::command::{Command, Enclosure, Relay, drop_from_cache, end_like};
 use crate::kernel::{Probes, check_requirements, page_shift};
 use crate::signals::Signals;
 
@@ -77,11 +77,11 @@ fn of_cgroup(args: &Record, selector: &Selector, json: bool) -> Result<ExitCode>
 
 /// Whatever ends the recording, the command goes on.
 fn of_command(args: &Record, json: bool) -> Result<ExitCode> {
-    let signals = block_signals()?;
+    drop_from_cache(&args.cold)?;
+    let relay = Relay::start()?;
     let enclosure = Enclosure::make(args.memory, args.parent.as_deref())?;
     let (mut recorder, draft) = start(args, enclosure.cgroup())?;
-    let mut command = match Command::spawn("downstack record", &args.command, &enclosure, &signals)?
-    {
+    let mut command = match Command::spawn("downstack record", &args.command, &enclosure, relay)? {
         Ok(command) => command,
         Err(code) => return Ok(code),
     };
@@ -95,6 +95,6 @@ fn of_command(args: &Record, json: bool) -> Result<ExitCode> {
         let _ = writeln!(io::stderr(), "downstack record: {error:#}");
     }
     let ended = command.wait()?;
-    drop(enclosure);
+    drop((command, enclosure));
     Ok(if recorded.is_err() && ended.success() { ExitCode::from(2) } else { end_like(ended) })
 }

@@ -20,6 +20,7 @@ use serde::Serialize;
 
 use super::file::Output;
 use crate::cache::{Classes, Filesystems, Reads, is_dropped, thread_name};
+use crate::comparison::{CacheCheck, Comparison};
 use crate::kernel::{Priority, Probes, Progress, Walk, page_shift};
 
 const SLOT: usize = 0;
@@ -56,6 +57,7 @@ struct Scribe {
     has_too_many_names: bool,
     /// Pages that were read or mapped, and pages that were fetched.
     pages: [u64; 2],
+    check: CacheCheck,
     failure: Option<std::io::Error>,
 }
 
@@ -71,6 +73,8 @@ pub(super) struct Summary {
     pages_missed: u64,
     /// Whether a limit on its size stopped it.
     is_full: bool,
+    #[serde(flatten)]
+    comparison: Comparison,
 }
 
 impl Recorder {
@@ -92,6 +96,7 @@ impl Recorder {
             name_bytes: 0,
             has_too_many_names: false,
             pages: [0; 2],
+            check: CacheCheck::default(),
             failure: None,
         };
         probes.watch(cgroup.id(), Some(SLOT))?;
@@ -192,6 +197,9 @@ impl Recorder {
         self.measure();
         self.scribe.writer.flush()?;
         let (is_full, events) = (self.scribe.is_full(), self.scribe.writer.events());
+        let limit = Some(self.tick.limit_bytes).filter(|&limit| limit > 0);
+        let lost_changes = self.probes.board().slots[SLOT].lost_changes.get();
+        let comparison = self.scribe.check.finish(&self.cgroup, limit, lost_changes);
         let output = self
             .scribe
             .writer
@@ -206,6 +214,7 @@ impl Recorder {
             pages_read: self.scribe.pages[0],
             pages_missed: self.scribe.pages[1],
             is_full,
+            comparison,
         };
         output.close()?;
         Ok(summary)
@@ -236,6 +245,7 @@ impl Scribe {
         let Some((file, thread)) = self.file(record.inode).zip(self.thread(record)) else {
             return self.has_too_many_names = true;
         };
+        self.check.note(record, deed, pages.clone());
         let (page, pages) = (pages.start, (pages.end - pages.start).min(Event::PAGES_MAX.into()));
         match deed {
             Deed::Read | Deed::Mapped => self.pages[0] += pages,
@@ -288,6 +298,8 @@ impl fmt::Display for Summary {
         let end = if self.is_full { ", where it reached its size limit" } else { "" };
         writeln!(f, "recorded {seconds:.1} s in {file:?}, {}{end}", Size(self.bytes))?;
         writeln!(f, "  {events} events on {files} files, and {lost_events} lost")?;
-        writeln!(f, "  {pages_read} pages read, and {pages_missed} fetched from disk")
+        let remark = self.comparison.remark();
+        writeln!(f, "  {pages_read} pages read, and {pages_missed} fetched from disk{remark}")?;
+        self.comparison.fmt(f)
     }
 }

@@ -10,9 +10,14 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use serde::Serialize;
 
+use super::count;
 use crate::agent::Agent;
+use crate::comparison::Comparison;
 
 const BLOCK_BYTES: u64 = 512;
+/// What a policy had no part in is told of above this share of the whole, and this size.
+const UNSTEERED_SHARE: u64 = 8;
+const UNSTEERED_BYTES_MIN: u64 = 4 << 20;
 
 /// The readings before the command started.
 pub(super) struct Meter {
@@ -25,8 +30,14 @@ pub(super) struct Summary {
     policy: Spec,
     limit_bytes: Option<u64>,
     seconds: f64,
-    /// By the command and all the descendants that were waited for, as the kernel counts it.
+    /// By all the threads that were in the cgroup, as the kernel counts it. Without the probes, it
+    /// is by the command and the descendants that were waited for.
     bytes_read: u64,
+    #[serde(flatten)]
+    comparison: Comparison,
+    /// Additions, deletions and ends of threads that the probes had no room for.
+    #[serde(skip)]
+    lost_changes: u64,
     oom_kills: u64,
     agent_cpu_seconds: f64,
     agent_resident_bytes: u64,
@@ -44,16 +55,27 @@ impl Meter {
         self,
         policy: &Spec,
         cgroup: &Cgroup,
-        mut agent: Option<Agent>,
+        mut agent: Result<Agent>,
     ) -> Result<Summary> {
         let seconds = self.started.elapsed().as_secs_f64();
-        let mut status = agent.as_mut().and_then(|agent| agent.status().ok()).unwrap_or_default();
+        let limit_bytes = cgroup.levels().iter().map(|level| level.limit).min();
+        let status = agent.as_mut().ok().and_then(|agent| agent.status().ok());
+        let mut status = status.unwrap_or_default();
+        let (bytes_read, comparison) = match &mut agent {
+            Ok(agent) => (count::bytes_read(agent, cgroup), compare(agent, cgroup, limit_bytes)),
+            Err(error) => {
+                let why = format!("{error:#}; only processes that were waited for are counted");
+                ((blocks_read()? - self.blocks_read) * BLOCK_BYTES, Comparison::unchecked(why))
+            }
+        };
         let own = getrusage(UsageWho::RUSAGE_SELF)?;
         Ok(Summary {
             policy: policy.clone(),
-            limit_bytes: cgroup.levels().iter().map(|level| level.limit).min(),
+            limit_bytes,
             seconds,
-            bytes_read: (blocks_read()? - self.blocks_read) * BLOCK_BYTES,
+            bytes_read,
+            comparison,
+            lost_changes: agent.as_ref().map_or(0, Agent::lost_changes),
             oom_kills: cgroup.oom_kills(),
             agent_cpu_seconds: (own.user_time() + own.system_time()).num_microseconds() as f64
                 / 1e6,
@@ -61,6 +83,13 @@ impl Meter {
             buffer_bytes: status.buffer_bytes,
             status: status.cgroups.pop(),
         })
+    }
+}
+
+fn compare(agent: &mut Agent, cgroup: &Cgroup, limit_bytes: Option<u64>) -> Comparison {
+    match agent.take_check() {
+        Some(check) => check.finish(cgroup, limit_bytes, agent.lost_changes()),
+        None => Comparison::unchecked("--no-cache-check was given".into()),
     }
 }
 
@@ -74,15 +103,45 @@ fn anonymous_bytes() -> Option<u64> {
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }
 
+impl Summary {
+    /// Tells of what the policy had no part in. A run can be over before the agent has stood down,
+    /// and a block device's cache goes when the device is closed.
+    fn write_unsteered(&self, f: &mut fmt::Formatter<'_>, status: &CgroupStatus) -> fmt::Result {
+        let matters = |part, whole: u64| part > (whole / UNSTEERED_SHARE).max(UNSTEERED_BYTES_MIN);
+        let unseen = self.bytes_read.saturating_sub(status.totals.bytes_read);
+        // A fetch whose event was lost would pass for one of them.
+        if matters(unseen, self.bytes_read) && self.lost_changes == 0 {
+            writeln!(
+                f,
+                "  no policy can save {:#} of those reads: they were of block devices, of metadata, or direct",
+                Size(unseen)
+            )?;
+        }
+        let Some(memory) = status.memory.filter(|_| status.map_bytes > 0) else { return Ok(()) };
+        let cached = memory.steerable_bytes + status.unreachable_bytes;
+        let unknown = cached.saturating_sub(status.tracked_bytes);
+        if matters(unknown, cached) {
+            writeln!(
+                f,
+                "  at the end {} of its page cache was out of the policy's reach",
+                Size(unknown)
+            )?;
+        }
+        Ok(())
+    }
+}
+
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let limit = self.limit_bytes.map_or("no limit".into(), |bytes| Size(bytes).to_string());
         let (policy, read) = (&self.policy, Size(self.bytes_read));
         writeln!(
             f,
-            "downstack run: {policy} with {limit}: {read} read from disk in {:.2} s",
-            self.seconds
+            "downstack run: {policy} with {limit}: {read:#} read from disk in {:.2} s{}",
+            self.seconds,
+            self.comparison.remark(),
         )?;
+        write!(f, "{}", self.comparison)?;
         if self.oom_kills > 0 {
             writeln!(f, "  processes killed for lack of memory: {}", self.oom_kills)?;
         }
@@ -105,6 +164,10 @@ impl fmt::Display for Summary {
         )?;
         if let Some(auto) = &status.auto {
             writeln!(f, "  its leader at the end: {}; switches: {}", auto.leader, auto.switches)?;
+        }
+        self.write_unsteered(f, status)?;
+        if let Some(why) = status.reason.as_ref().filter(|_| status.state == State::Watching) {
+            writeln!(f, "  at the end the policy was only watching: {why}")?;
         }
         let reason = status.reason.as_ref().filter(|_| status.state != State::Watching);
         if let Some(why) = reason.or(status.last_stand_down.as_ref()) {

@@ -24,7 +24,9 @@ const FIGURES: [(&str, &str, Figure); 10] = [
         it.memory?.limit_bytes.into_iter().chain(it.budget_bytes).min()
     }),
     ("used_bytes", "All the memory in use.", |it| Some(it.memory?.used_bytes)),
-    ("steerable_bytes", "Page cache that is not mapped.", |it| Some(it.memory?.steerable_bytes)),
+    ("steerable_bytes", "Page cache that is not mapped or out of reach.", |it| {
+        Some(it.memory?.steerable_bytes)
+    }),
     ("tracked_bytes", "Page cache that the policy knows.", |it| Some(it.tracked_bytes)),
     ("headroom_bytes", "What is kept free beneath the limit.", |it| Some(it.headroom_bytes)),
     ("auto_switches_total", "Changes of the leader of the policy auto.", |it| {

@@ -88,8 +88,8 @@ pub fn serve(path: &Path) -> Result<ExitCode> {
     loop {
         if service.agent.turn()? {
             socket.answer(|request| service.answer(request));
-            match signals.next().map(|it| it.signal) {
-                Some(Signal::SIGHUP) => service.reload(path)?,
+            match signals.next().map(|it| it.number) {
+                Some(libc::SIGHUP) => service.reload(path)?,
                 Some(_) => break,
                 None => {}
             }

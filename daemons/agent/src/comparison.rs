@@ -1,0 +1,103 @@
+//! Whether what a cgroup has read from disk can be compared with another run's figure.
+//!
+//! A page is charged to the cgroup that first brought it in. To any other it is a free hit, which
+//! no limit or policy touches.
+
+use std::fmt;
+use std::ops::Range;
+
+use downstack_control::Size;
+use downstack_control::agent::Cgroup;
+use downstack_probes::abi::{Inode, Record};
+use downstack_sim::recording::{Borrowing, Deed};
+use serde::Serialize;
+
+use crate::cache::{Filesystems, has_disk, is_by_agent};
+use crate::kernel::page_shift;
+
+/// How many files a summary names.
+const FILES_NAMED_MAX: usize = 3;
+
+/// Looks for pages that a cgroup uses and has never had.
+#[derive(Default)]
+pub(crate) struct CacheCheck(Borrowing<Inode>);
+
+/// Its outcome, as part of a summary.
+#[derive(Default, Serialize)]
+pub(crate) struct Comparison {
+    /// There is none if that is not known.
+    comparable: Option<bool>,
+    /// Why it is not known.
+    unchecked_because: Option<String>,
+    /// What was used from other cgroups' cache, if that is enough to matter.
+    borrowed_bytes: u64,
+    /// The files with the most of that.
+    borrowed_files: Vec<String>,
+}
+
+impl CacheCheck {
+    pub(crate) fn note(&mut self, record: &Record, deed: Deed, pages: Range<u64>) {
+        // Shared memory is mapped as files are, and its pages come with no event. And a command
+        // runs our own code from when it joins the cgroup until its exec.
+        if deed != Deed::Mapped || has_disk(record.inode.device) && !is_by_agent(record) {
+            self.0.note(record.inode, deed, pages);
+        }
+    }
+
+    /// `lost_changes` is how many of the cgroup's additions and deletions the probes had no room for.
+    pub(crate) fn finish(
+        &self,
+        cgroup: &Cgroup,
+        limit: Option<u64>,
+        lost_changes: u64,
+    ) -> Comparison {
+        if lost_changes > 0 {
+            return Comparison::unchecked(format!("{lost_changes} events were lost"));
+        }
+        let Some(borrowed) = self.0.borrowed(limit, 1 << page_shift()) else {
+            return Comparison { comparable: Some(true), ..Comparison::default() };
+        };
+        let mut filesystems = Filesystems::new(cgroup.clone());
+        let files = borrowed.files.into_iter().take(FILES_NAMED_MAX);
+        Comparison {
+            comparable: Some(false),
+            unchecked_because: None,
+            borrowed_bytes: borrowed.bytes,
+            borrowed_files: files.map(|inode| filesystems.name(inode)).collect(),
+        }
+    }
+}
+
+impl Comparison {
+    pub(crate) fn unchecked(why: String) -> Self {
+        Self { unchecked_because: Some(why), ..Self::default() }
+    }
+
+    /// What follows the figure, on its line.
+    pub(crate) fn remark(&self) -> &'static str {
+        match self.comparable {
+            Some(true) => "",
+            Some(false) => ", which is not comparable with other runs",
+            None => ", which may not be comparable with other runs",
+        }
+    }
+}
+
+/// The lines that explain the remark.
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(why) = &self.unchecked_because {
+            writeln!(f, "  files that were already cached may have gone unnoticed: {why}")?;
+        }
+        if self.comparable == Some(false) {
+            let bytes = Size(self.borrowed_bytes);
+            writeln!(
+                f,
+                "  it used about {bytes} that others had cached, which no limit or policy touches"
+            )?;
+            self.borrowed_files.iter().try_for_each(|name| writeln!(f, "    {name:?}"))?;
+            writeln!(f, "  --cold PATH drops a file or a folder from the cache first")?;
+        }
+        Ok(())
+    }
+}

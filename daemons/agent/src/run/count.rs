@@ -1,0 +1,40 @@
+//! What all the threads that were ever in a cgroup have read from disk.
+//!
+//! A cgroup has no such count of its own: v1 keeps it in another hierarchy, and v2 only with the io
+//! controller, for each layer of a stacked device. So a probe reports each thread's count as it
+//! ends, and /proc has those of the rest.
+
+use std::time::Duration;
+
+use downstack_control::agent::Cgroup;
+
+use crate::agent::Agent;
+use crate::threads::Thread;
+
+/// The kernel's own limit on process ids.
+const PROCESSES_MAX: usize = 1 << 22;
+/// How long threads that are ending are waited for.
+const TRIES_MAX: u32 = 1000;
+const RETRY: Duration = Duration::from_millis(2);
+
+pub(super) fn bytes_read(agent: &mut Agent, cgroup: &Cgroup) -> u64 {
+    let mut total = 0;
+    for _ in 0..TRIES_MAX {
+        let ended = agent.ended_bytes();
+        let mut is_settled = true;
+        total = ended;
+        for thread in cgroup.processes(PROCESSES_MAX).into_iter().flat_map(Thread::all_of) {
+            if thread.is_ending() {
+                // The probe may or may not have reported it yet.
+                is_settled &= thread.bytes_read == 0;
+            } else if !thread.has_ended() {
+                total += thread.bytes_read;
+            }
+        }
+        if is_settled && agent.ended_bytes() == ended {
+            break;
+        }
+        std::thread::sleep(RETRY);
+    }
+    total
+}
