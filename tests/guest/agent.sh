@@ -12,9 +12,14 @@ echo +memory >/sys/fs/cgroup/cgroup.subtree_control
 
 step "the tests"
 export DOWNSTACK_BINARIES_BUILT=1 DOWNSTACK_TEST_DISK=/run/mnt
-# Emulation is slow, and these do not depend on the kernel.
-skipped=(a_faulty_policy policies_are_set have_one_owner keeps_its_streams another_user size_limit
-    a_recorder_that_is_killed auto_leaves classes_keep_scans)
-"$SHARE/tests" --ignored agent::needs_root --test-threads 1 "${skipped[@]/#/--skip=}" | tee log
+# Emulation is slow, so tests that do not depend on the kernel's version run on the host alone.
+"$SHARE/tests" --ignored --list >listed
+skips=()
+while read -r name; do
+    grep -qx "agent::needs_root::$name: test" listed
+    step "left out: $name"
+    skips+=("--skip=agent::needs_root::$name")
+done <"${BASH_SOURCE%/*}/agent-left-out.txt"
+"$SHARE/tests" --ignored agent::needs_root --test-threads 1 "${skips[@]}" | tee log
 grep -Eq ' [1-9][0-9]* passed' log
 step "done"

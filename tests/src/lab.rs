@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::MetadataExt;
-use std::panic::{RefUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -68,20 +67,6 @@ impl Lab {
         let top = own.make(&format!("downstack-test-{}", std::process::id()));
         top.pass_on_memory();
         Self { top, folder, _turn: turn }
-    }
-
-    /// Runs a test which needs pages to stay cached while there is room for them. DAMON pages out
-    /// what looks idle in any cgroup, so on a machine that runs it the test has a few tries.
-    pub fn undisturbed(test: impl Fn(Self) + RefUnwindSafe) {
-        const TRIES_UNDER_DAMON: usize = 3;
-        let monitors = fs::read_dir("/sys/kernel/mm/damon/admin/kdamonds").into_iter().flatten();
-        let has_damon = monitors
-            .flatten()
-            .any(|it| fs::read(it.path().join("state")).is_ok_and(|state| state == b"on\n"));
-        let spare_tries = if has_damon { TRIES_UNDER_DAMON - 1 } else { 0 };
-        if !(0..spare_tries).any(|_| catch_unwind(|| test(Self::open())).is_ok()) {
-            test(Self::open());
-        }
     }
 
     /// A cgroup with a limit.
@@ -266,6 +251,12 @@ impl Workload {
     pub fn step(&mut self, words: &str) -> f64 {
         self.begin(words);
         self.finish()
+    }
+
+    /// From now on it reads with no readahead, and lets the agent catch up after every 128 KiB. What
+    /// it fetches then does not depend on the machine's load.
+    pub fn pace(&mut self, agent: &Daemon) {
+        self.step(&format!("pace {}", agent.proc("").display()));
     }
 
     /// Starts a step.

@@ -38,6 +38,8 @@ enum Case {
     Recent,
     /// Zipf reads, then a loop, then Zipf reads again
     Change,
+    /// A loop, and then another file that fits, where a policy can only lose
+    Shift,
     /// The loop and the Zipf reads at once, in two cgroups with one agent
     Two,
     /// Reads that all hit, for what the access probe costs
@@ -101,6 +103,7 @@ impl Case {
             Self::Two => &["mru+s3fifo"],
             Self::Warm | Self::Writer | Self::Uniform | Self::Recent | Self::Cached => &["s3fifo"],
             Self::Change => &["s3fifo", "mru"],
+            Self::Shift => &["mru", "lfu"],
             Self::Pgbench => &["s3fifo", "get-scan"],
             Self::RocksRead => &["lfu", "s3fifo", "lhd"],
             Self::RocksWrite => &["s3fifo", "s3fifo:filter=1"],
@@ -120,6 +123,7 @@ impl Case {
             Self::Uniform => patterns::uniform(bench, policy),
             Self::Recent => patterns::recent(bench, policy),
             Self::Change => patterns::change(bench, policy),
+            Self::Shift => patterns::shift(bench, policy),
             Self::Cached => patterns::cached(bench, policy),
             Self::PgScan => services::pg_scan(bench, policy),
             Self::Pgbench => services::pgbench(bench, policy),

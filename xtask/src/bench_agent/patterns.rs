@@ -116,6 +116,16 @@ pub(super) fn change(bench: &Bench, policy: &str) -> Result<Figures> {
     Ok(running.finish()?.0)
 }
 
+/// The bytes are those of the file that fits.
+pub(super) fn shift(bench: &Bench, policy: &str) -> Result<Figures> {
+    cold_file(bench, "loop", LOOP_SIZE)?;
+    cold_file(bench, "short-loop", ZIPF_LIMIT * LOOP_SIZE / LOOP_LIMIT)?;
+    let mut running = bench.start(policy, LOOP_LIMIT, &[], WORKLOAD)?;
+    running.step("scan loop 3")?;
+    let answer = running.step("scan short-loop 10")?;
+    running.finish_with(&answer, None)
+}
+
 pub(super) fn two(bench: &Bench, policies: &str) -> Result<Vec<Figures>> {
     cold_file(bench, "zipf", ZIPF_SIZE)?;
     cold_file(bench, "loop", LOOP_SIZE)?;

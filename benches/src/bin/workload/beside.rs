@@ -8,6 +8,7 @@ use std::sync::mpsc::{self, SyncSender};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::pace::Pace;
 use crate::reads::CHUNK_BYTES;
 
 const CHUNKS_BEHIND_MAX: usize = 8;
@@ -24,18 +25,27 @@ pub(crate) struct Beside {
 }
 
 impl Beside {
-    pub(crate) fn start(work: Work, path: &Path, reads_per_chunk: u64) -> Result<Self> {
+    pub(crate) fn start(work: Work, path: &Path, reads_per_chunk: u64, pace: Pace) -> Result<Self> {
         let file = File::options().read(true).write(work == Work::Write).open(path)?;
         let chunks = file.metadata()?.len() / CHUNK_BYTES as u64;
         ensure!(chunks > 0, "{} has less than a chunk", path.display());
-        let (orders, taken) = mpsc::sync_channel(CHUNKS_BEHIND_MAX);
+        pace.prepare(&file)?;
+        let (orders, taken) = mpsc::sync_channel(if pace.is_set() { 0 } else { CHUNKS_BEHIND_MAX });
         let name = if work == Work::Write { "write" } else { "scan" };
         std::thread::Builder::new().name(name.into()).spawn(move || {
             let mut chunk = vec![1; CHUNK_BYTES];
-            (0..chunks).cycle().zip(taken).try_for_each(|(at, ())| match work {
-                Work::Scan => file.read_exact_at(&mut chunk, at * CHUNK_BYTES as u64),
-                Work::Write => file.write_all_at(&chunk, at * CHUNK_BYTES as u64),
-            })
+            for (at, ()) in (0..chunks).cycle().zip(taken) {
+                match work {
+                    Work::Scan => file.read_exact_at(&mut chunk, at * CHUNK_BYTES as u64)?,
+                    Work::Write => file.write_all_at(&chunk, at * CHUNK_BYTES as u64)?,
+                }
+                // Whether a dirty page can be evicted depends on how fast the disk is.
+                if work == Work::Write && pace.is_set() {
+                    file.sync_data()?;
+                }
+                pace.wait()?;
+            }
+            anyhow::Ok(())
         })?;
         Ok(Self { orders, reads_per_chunk })
     }

@@ -4,6 +4,7 @@
 //! reads it made, how many bytes the kernel fetched from disk for them, and how long that took.
 
 mod beside;
+mod pace;
 mod reads;
 
 use std::fs::{self, File};
@@ -14,9 +15,10 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use clap::Parser;
 use downstack_control::Size;
-use memmap2::Mmap;
+use memmap2::{MmapOptions, MmapRaw};
 
 use self::beside::Beside;
+use self::pace::Pace;
 use self::reads::{CHUNK_BYTES, PAGE_BYTES};
 
 #[derive(Parser)]
@@ -45,14 +47,17 @@ enum Step {
     Release,
     /// Give later reads of single pages a companion, on a thread with the name of its work
     Beside { work: beside::Work, file: PathBuf, reads_per_chunk: u64 },
+    /// From now on, let an agent catch up after every 128 KiB
+    Pace(Pace),
 }
 
 #[derive(Default)]
 struct Workload {
     seed: u64,
-    mappings: Vec<Mmap>,
+    mappings: Vec<MmapRaw>,
     allocations: Vec<Vec<u8>>,
     beside: Option<Beside>,
+    pace: Pace,
 }
 
 fn main() -> Result<()> {
@@ -70,9 +75,16 @@ fn main() -> Result<()> {
 impl Workload {
     fn take(&mut self, step: Step) -> Result<u64> {
         self.seed += 1;
-        let between = |done| self.beside.as_ref().map_or(Ok(()), |it| it.keep_pace(done));
+        let between = |done: u64| {
+            if done.is_multiple_of((CHUNK_BYTES / PAGE_BYTES) as u64) {
+                self.pace.wait()?;
+            }
+            self.beside.as_ref().map_or(Ok(()), |it| it.keep_pace(done))
+        };
         match step {
-            Step::Scan { file, passes, chunk } => return reads::scan(&file, passes, chunk),
+            Step::Scan { file, passes, chunk } => {
+                return reads::scan(&file, passes, chunk, &self.pace);
+            }
             Step::Zipf { file, reads } => return reads::zipf(&file, reads, self.seed, between),
             Step::Uniform { file, reads } => {
                 return reads::uniform(&file, reads, self.seed, between);
@@ -85,18 +97,23 @@ impl Workload {
                 (0..size.0 / CHUNK_BYTES as u64).try_for_each(|_| file.write_all(&chunk))?;
             }
             Step::Map { file } => {
-                #[expect(unsafe_code, reason = "a mapped file can change")]
-                // SAFETY: nothing writes to the files that a workload maps.
-                let mapping = unsafe { Mmap::map(&File::open(file)?) }?;
-                let firsts = mapping.iter().step_by(PAGE_BYTES);
-                std::hint::black_box(firsts.fold(0, |all, byte| all ^ byte));
+                let mapping = MmapOptions::new().map_raw_read_only(&File::open(file)?)?;
+                for offset in (0..mapping.len()).step_by(PAGE_BYTES) {
+                    #[expect(unsafe_code, reason = "a mapped file can change")]
+                    // SAFETY: the byte is within the mapping, and no reference to it is made. If the
+                    // file has been cut short, SIGBUS ends the program.
+                    unsafe {
+                        mapping.as_ptr().add(offset).read_volatile()
+                    };
+                }
                 self.mappings.push(mapping);
             }
             Step::Allocate { size } => self.allocations.push(vec![1; size.0.try_into()?]),
             Step::Release => (self.mappings, self.allocations) = Default::default(),
             Step::Beside { work, file, reads_per_chunk } => {
-                self.beside = Some(Beside::start(work, &file, reads_per_chunk)?);
+                self.beside = Some(Beside::start(work, &file, reads_per_chunk, self.pace.clone())?);
             }
+            Step::Pace(pace) => self.pace = pace,
         }
         Ok(0)
     }

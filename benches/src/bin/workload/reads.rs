@@ -1,6 +1,7 @@
 //! Patterns of reads. Each returns how many it made.
 
 use std::fs::File;
+use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -11,6 +12,8 @@ use rand_distr::{Exp1, Zipf};
 use rand_xoshiro::Xoshiro256PlusPlus as Random;
 use rustix::fs::{Advice, fadvise};
 
+use crate::pace::Pace;
+
 pub(crate) const PAGE_BYTES: usize = 4096;
 pub(crate) const CHUNK_BYTES: usize = 128 << 10;
 const ZIPF_EXPONENT: f64 = 0.99;
@@ -18,19 +21,24 @@ const READS_PER_NEW_PAGE: u64 = 4;
 /// A prime above any number of pages, so multiplying by it only reorders them.
 const SCATTER: u64 = 2_654_435_761;
 
-/// The file, and its size in pages.
+/// The file or block device, and its size in pages.
 fn open(path: &Path) -> Result<(File, u64)> {
-    let file = File::open(path).with_context(|| path.display().to_string())?;
-    let pages = file.metadata()?.len() / PAGE_BYTES as u64;
+    let mut file = File::open(path).with_context(|| path.display().to_string())?;
+    let pages = file.seek(SeekFrom::End(0))? / PAGE_BYTES as u64;
     ensure!(pages > 0, "{} has less than a page", path.display());
     Ok((file, pages))
 }
 
-pub(crate) fn scan(path: &Path, passes: u64, chunk: Size) -> Result<u64> {
+pub(crate) fn scan(path: &Path, passes: u64, chunk: Size, pace: &Pace) -> Result<u64> {
     let ((file, pages), mut buffer) = (open(path)?, vec![0; chunk.0.max(1).try_into()?]);
     let chunks = (pages * PAGE_BYTES as u64).div_ceil(buffer.len() as u64);
+    let chunks_per_wait = CHUNK_BYTES.div_ceil(buffer.len()) as u64;
+    pace.prepare(&file)?;
     for at in 0..passes * chunks {
         file.read_at(&mut buffer, at % chunks * chunk.0)?;
+        if (at + 1).is_multiple_of(chunks_per_wait) {
+            pace.wait()?;
+        }
     }
     Ok(passes * chunks)
 }

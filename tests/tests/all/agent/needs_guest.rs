@@ -1,6 +1,7 @@
 //! The agent on Linux 6.12: cgroup v2, the multi-generational LRU, and systemd.
 
 use std::fs::File;
+use std::io::Write;
 
 use downstack_tests::guest::Guest;
 
@@ -17,6 +18,10 @@ fn run(script: &str, options: &[&str]) {
 #[test]
 #[ignore = "needs root, QEMU and Debian's kernel package: cargo xtask test"]
 fn the_agents_tests_pass_on_linux_6_12() {
+    // The harness would hide what `eprintln!` says in a test that passes.
+    for name in include_str!("../../../guest/agent-left-out.txt").lines() {
+        writeln!(std::io::stderr(), "left out in the guest: agent::needs_root::{name}").unwrap();
+    }
     run("agent.sh", &[]);
 }
 

@@ -5,99 +5,105 @@ use std::os::unix::fs::MetadataExt;
 
 use downstack_control::agent::State;
 use downstack_tests::eventually;
-use downstack_tests::lab::{Group, Lab, MIB};
+use downstack_tests::lab::{Lab, MIB};
 
-use super::{PAGES_PER_MIB, rule};
-
-fn until_within(group: &Group, mib: u64) {
-    eventually(&format!("it had at most {mib} MiB"), || group.memory().usage <= mib * MIB);
-}
+use super::{PAGES_PER_MIB, rule, until_within};
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_cold_pass_hits_nothing_and_a_warm_one_everything() {
-    Lab::undisturbed(|lab| {
-        lab.file("data", 8);
-        let mut workload = lab.group("a", 64).workload();
-        let _agent = lab.agent(&rule("a", "lru", "count_hits = true"));
-        let mut before = lab.until("a", State::Idle).totals;
-        for step in
-            ["scan data 1 1KiB", "scan data 1 6KiB", "scan data 1", "scan data 1 4MiB", "map data"]
-        {
-            lab.chill("data");
-            for missed in [8 * PAGES_PER_MIB, 0] {
-                workload.step(step);
-                workload.step("release");
-                let after = lab.status("a").totals;
-                // The workload's own code is mapped in too, and it reads little else.
-                let read = after.pages_read - before.pages_read;
-                // A fault in a large folio can map more pages than the kernel reports.
-                let least = if step == "map data" { PAGES_PER_MIB } else { 8 * PAGES_PER_MIB - 16 };
-                assert!((least..8 * PAGES_PER_MIB + 200).contains(&read), "{step}: {read}");
-                assert!(
-                    (after.pages_missed - before.pages_missed).abs_diff(missed) < 64,
-                    "{step}: {after:?}"
-                );
-                assert_eq!(after.bytes_read, after.pages_missed * 4096);
-                before = after;
+    let lab = Lab::open();
+    lab.file("data", 8);
+    let mut workload = lab.group("a", 64).workload();
+    let agent = lab.agent(&rule("a", "lru", "count_hits = true"));
+    lab.until("a", State::Idle);
+    workload.step(&format!("pace {} --readahead", agent.proc("").display()));
+    let mut before = lab.status("a").totals;
+    for step in
+        ["scan data 1 1KiB", "scan data 1 6KiB", "scan data 1", "scan data 1 4MiB", "map data"]
+    {
+        lab.chill("data");
+        let reclaimed_before = before.kernel_evicted_pages;
+        for is_cold in [true, false] {
+            let fetched = (workload.step(step) * PAGES_PER_MIB as f64) as u64;
+            workload.step("release");
+            let after = lab.status("a").totals;
+            // The workload's own code is mapped in too, and it reads little else.
+            let read = after.pages_read - before.pages_read;
+            // A fault in a large folio can map more pages than the kernel reports.
+            let least = if step == "map data" { PAGES_PER_MIB } else { 8 * PAGES_PER_MIB - 16 };
+            assert!((least..8 * PAGES_PER_MIB + 200).contains(&read), "{step}: {read}");
+            let missed = after.pages_missed - before.pages_missed;
+            assert!(missed.abs_diff(fetched) < 64, "{step}: {missed} against {fetched}");
+            if is_cold {
+                assert!(missed >= 8 * PAGES_PER_MIB, "{step}: {after:?}");
+            } else {
+                let reclaimed = after.kernel_evicted_pages - reclaimed_before;
+                assert!(missed < reclaimed + 64, "{step}: {after:?}");
             }
+            before = after;
         }
-        assert!((before.hit_ratio.unwrap() - 0.5).abs() < 0.15, "{before:?}");
-    });
+    }
+    assert_eq!(before.bytes_read, before.pages_missed * 4096);
+    let hit_ratio = 1.0 - before.pages_missed as f64 / before.pages_read as f64;
+    assert!((before.hit_ratio.unwrap() - hit_ratio).abs() < 1e-9, "{before:?}");
 }
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn only_pages_that_really_went_count_as_evicted() {
-    Lab::undisturbed(|lab| {
-        lab.file("data", 32);
-        lab.file("mapped", 4);
-        let group = lab.top.child("a");
-        let (mut workload, _agent) =
-            (group.workload(), lab.agent(&rule("a", "fifo", "budget = '16MiB'")));
-        lab.until("a", State::Idle);
-        let stamp = || {
-            fs::metadata(lab.path("data"))
-                .map(|it| (it.mtime_nsec(), it.ctime_nsec(), it.blocks()))
-                .unwrap()
-        };
-        let before = stamp();
-        // Single pages, large folios that are read a page at a time, whole ones, mapped, and dirty.
-        let steps =
-            ["uniform data 6000", "scan data 1 4KiB", "scan data 1 2MiB", "write dirty 32MiB"];
-        workload.step("scan mapped 1");
-        workload.step("map mapped");
-        for step in steps {
-            workload.step(step);
-            until_within(&group, 16);
-        }
-        eventually("what came in and is not there was what was evicted", || {
-            let (totals, cache) = (lab.status("a").totals, group.memory().cache);
-            let kept = totals.bytes_read + 32 * MIB - totals.policy_evicted_pages * 4096;
-            kept.abs_diff(cache) < MIB
-        });
-        assert_eq!(workload.step("scan mapped 1"), 0.0);
-        assert_eq!(stamp(), before);
-        assert!(fs::read(lab.path("dirty")).unwrap() == vec![1; 32 << 20]);
+    let lab = Lab::open();
+    lab.file("data", 32);
+    lab.file("mapped", 4);
+    let group = lab.top.child("a");
+    let (mut workload, _agent) =
+        (group.workload(), lab.agent(&rule("a", "fifo", "budget = '16MiB'")));
+    lab.until("a", State::Idle);
+    let stamp = || {
+        fs::metadata(lab.path("data"))
+            .map(|it| (it.mtime_nsec(), it.ctime_nsec(), it.blocks()))
+            .unwrap()
+    };
+    let before = stamp();
+    // Single pages, large folios that are read a page at a time, whole ones, mapped, and dirty.
+    let steps = ["uniform data 6000", "scan data 1 4KiB", "scan data 1 2MiB", "write dirty 32MiB"];
+    workload.step("scan mapped 1");
+    workload.step("map mapped");
+    for step in steps {
+        workload.step(step);
+        until_within(&group, 16);
+    }
+    eventually("what came in and is not there was what was evicted", || {
+        let (totals, cache) = (lab.status("a").totals, group.memory().cache);
+        let evicted = totals.policy_evicted_pages + totals.kernel_evicted_pages;
+        (totals.bytes_read + 32 * MIB - evicted * 4096).abs_diff(cache) < MIB
     });
+    assert!(lab.status("a").totals.policy_evicted_pages > 48 * PAGES_PER_MIB);
+    assert_eq!(workload.step("scan mapped 1"), 0.0);
+    assert_eq!(stamp(), before);
+    assert!(fs::read(lab.path("dirty")).unwrap() == vec![1; 32 << 20]);
 }
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_file_that_another_cgroup_shares_keeps_that_ones_pages() {
-    Lab::undisturbed(|lab| {
-        lab.file("data", 32);
-        let (ours, theirs) = (lab.top.child("a"), lab.top.child("b"));
-        let (mut workload, mut neighbour) = (ours.workload(), theirs.workload());
-        let _agent = lab.agent(&rule("a", "lru", "budget = '8MiB'"));
-        lab.until("a", State::Idle);
-        neighbour.step("uniform data 3000");
-        let cached = theirs.memory().cache;
-        workload.step("scan data 3");
-        until_within(&ours, 8);
-        assert!(lab.status("a").totals.policy_evicted_pages > 16 * PAGES_PER_MIB);
-        assert!(cached > 8 * MIB && theirs.memory().cache >= cached);
-    });
+    let lab = Lab::open();
+    lab.file("data", 32);
+    let (ours, theirs) = (lab.top.child("a"), lab.top.child("b"));
+    let (mut workload, mut neighbour) = (ours.workload(), theirs.workload());
+    // The neighbour never nears its budget. It has one so that what the kernel takes is counted.
+    let rules = rule("a", "lru", "budget = '8MiB'") + &rule("b", "lru", "budget = '64MiB'");
+    let agent = lab.agent(&rules);
+    lab.until("a", State::Idle);
+    lab.until("b", State::Idle);
+    neighbour.step("uniform data 3000");
+    workload.pace(&agent);
+    workload.step("scan data 3");
+    until_within(&ours, 8);
+    assert!(lab.status("a").totals.policy_evicted_pages > 16 * PAGES_PER_MIB);
+    let (cached, totals) = (theirs.memory().cache, lab.status("b").totals);
+    let left = totals.bytes_read - totals.kernel_evicted_pages * 4096;
+    assert!(totals.bytes_read > 8 * MIB && cached + MIB > left, "{cached}, {totals:?}");
 }
 
 /// The agent can reach this filesystem only through the workload's namespace.
@@ -129,10 +135,11 @@ fn it_evicts_through_overlayfs_in_a_container_and_holds_nothing_open() {
         for file in ["merged/data", "/proc/self/fd/7"] {
             // More than a whole file, so that what is left of the one before cannot account for it.
             let enough = evicted() + 24 * PAGES_PER_MIB;
-            eventually("it was evicted", || {
+            for _ in 0..3 {
                 workload.step(&format!("scan {file} 1"));
-                evicted() > enough
-            });
+                until_within(&group, 8);
+            }
+            assert!(evicted() > enough, "{kind}, {file}: {:?}", lab.status(kind));
         }
         assert_eq!(lab.status(kind).last_error, None);
         // The loop device lets go only when no file on it is open, the deleted one included.

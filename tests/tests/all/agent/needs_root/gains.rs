@@ -1,56 +1,45 @@
-//! The benchmark's cases, in small.
+//! What policies keep, by counts. Each workload is paced, so the machine's load does not change them.
+//! `cargo xtask bench-agent` has the gains of workloads that run at full speed.
 
 use downstack_control::agent::State;
-use downstack_tests::lab::{Group, Lab, MIB, Workload};
+use downstack_tests::lab::{Lab, MIB};
 
-use super::rule;
+use super::{PAGES_PER_MIB, rule};
 
 const MAILBOX_BYTES: u64 = size_of::<downstack_policy::eviction::runtime::abi::Mailbox>() as u64;
-
-/// Takes the steps, and says what the last one fetched.
-fn last_of(workload: &mut Workload, steps: &[&str]) -> f64 {
-    steps.iter().map(|step| workload.step(step)).collect::<Vec<_>>()[steps.len() - 1]
-}
-
-/// The same in a new workload, on files that start cold.
-fn cold(lab: &Lab, group: &Group, steps: &[&str]) -> f64 {
-    ["data", "other"].into_iter().filter(|it| lab.path(it).exists()).for_each(|it| lab.chill(it));
-    last_of(&mut group.workload(), steps)
-}
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn two_cgroups_each_gain_by_their_own_policy_and_one_was_warm() {
-    const ZIPF: [&str; 2] = ["zipf data 80000", "zipf data 40000"];
-    const WINDOWS_MAX: usize = 16;
     let lab = Lab::open();
-    lab.file("loop", 46);
-    lab.file("data", 160);
+    for (name, mib) in [("loop", 46), ("hot", 6), ("stale", 20), ("once", 32)] {
+        lab.file(name, mib);
+    }
     let (looping, skewed) = (lab.group("loop", 32), lab.group("skewed", 16));
-    let by_kernel = cold(&lab, &lab.group("kernel", 16), &ZIPF);
-    lab.chill("data");
     // The policy covers the cgroups beneath its own.
     let (mut scans, mut gets) = (looping.child("inner").workload(), skewed.workload());
-    gets.step("uniform data 6000");
+    gets.step("scan stale 1");
 
-    let _agent = lab.agent(&(rule("loop", "mru", "") + &rule("skewed", "s3fifo", "")));
+    let agent = lab.agent(&(rule("loop", "mru", "") + &rule("skewed", "s3fifo", "")));
     lab.until("loop", State::Idle);
     let warm = lab.until("skewed", State::Watching);
-    assert!(warm.tracked_bytes > 12 * MIB, "{warm:?}");
+    assert!(warm.tracked_bytes > 8 * MIB, "{warm:?}");
     assert!(warm.map_bytes < 16 * MIB / 50 + MAILBOX_BYTES, "{warm:?}");
-    scans.begin("scan loop 10");
-    let mut by_policy = last_of(&mut gets, &ZIPF);
-    // In so small a cgroup, headroom that grew on a busy machine takes the gain until it shrinks.
-    for _ in 0..WINDOWS_MAX {
-        if by_policy >= 0.97 * by_kernel {
-            by_policy = gets.step(ZIPF[1]);
-        }
-    }
-    assert!(by_policy < 0.97 * by_kernel, "{by_policy} against {by_kernel}");
+    scans.pace(&agent);
+    gets.pace(&agent);
+    scans.begin("scan loop 6");
+    gets.step("scan once 1");
+    gets.step("scan hot 4");
+    // A scan of twice the cache would push out all that FIFO or LRU had.
+    gets.step("scan once 1");
+    let refetched = gets.step("scan hot 1");
+    assert!(refetched < 3.0, "{refetched}");
+    // At best that is 116 MiB, and with LRU it is 276.
     let fetched = scans.finish();
-    assert!(fetched < 0.5 * 460.0, "{fetched}");
-    for status in ["loop", "skewed"].map(|name| lab.status(name)) {
-        assert!(status.totals.policy_share.unwrap() > 0.5, "{status:?}");
+    assert!(fetched < 170.0, "{fetched}");
+    for (name, mib) in [("loop", 50), ("skewed", 20)] {
+        let status = lab.status(name);
+        assert!(status.totals.policy_evicted_pages > mib * PAGES_PER_MIB, "{status:?}");
     }
 }
 
@@ -70,15 +59,20 @@ fn classes_keep_scans_and_writes_from_pushing_gets_out() {
     ];
     let groups: Vec<_> = (0..cases.len()).map(|at| lab.group(&at.to_string(), 32)).collect();
     let rules = cases.iter().enumerate().map(|(at, it)| rule(&at.to_string(), it.0, it.1));
-    let _agent = lab.agent(&rules.collect::<String>());
-    let fetched: Vec<_> = cases
-        .iter()
-        .enumerate()
-        .map(|(at, (_, _, work))| {
-            lab.until(&at.to_string(), State::Idle);
-            let beside = format!("beside {work} other 8");
-            cold(&lab, &groups[at], &[&beside, "uniform data 12000", "uniform data 4000"])
-        })
-        .collect();
-    assert!(fetched[..3].iter().all(|&it| it < 0.5 * fetched[3]), "{fetched:?}");
+    let agent = lab.agent(&rules.collect::<String>());
+    let mut fetched = Vec::new();
+    for (at, (_, _, work)) in cases.iter().enumerate() {
+        lab.until(&at.to_string(), State::Idle);
+        ["data", "other"].into_iter().for_each(|name| lab.chill(name));
+        let mut workload = groups[at].workload();
+        workload.pace(&agent);
+        workload.step("scan data 2");
+        workload.step(&format!("beside {work} other 8"));
+        // Meanwhile the other thread goes through 62 MiB.
+        fetched.push(workload.step("uniform data 4000"));
+    }
+    assert!(
+        fetched[3] > 5.0 && fetched[..3].iter().all(|&it| it < 0.5 * fetched[3]),
+        "{fetched:?}"
+    );
 }

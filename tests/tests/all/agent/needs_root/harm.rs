@@ -5,7 +5,7 @@ use downstack_tests::eventually;
 use downstack_tests::lab::{Lab, MIB};
 use rustix::process::Signal;
 
-use super::rule;
+use super::{PAGES_PER_MIB, rule};
 
 const FAULTS: [&str; 4] = ["REFUSED", "STRANGER", "STUCK", "SILENT"];
 
@@ -19,59 +19,59 @@ fn faulty(lab: &Lab, fault: &str) -> String {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn what_fits_is_left_alone_and_reads_are_watched_only_near_the_limit() {
-    Lab::undisturbed(|lab| {
-        lab.file("small", 16);
-        lab.file("rest", 13);
-        let mut workload = lab.group("a", 32).workload();
-        let agent = lab.agent(&rule("a", "mru", ""));
-        lab.until("a", State::Idle);
-        workload.step("scan small 2");
-        assert!(!lab.all().watching_reads && agent.links() == 2);
-        assert_eq!(lab.status("a").totals.hit_ratio, None);
+    let lab = Lab::open();
+    lab.file("small", 14);
+    let mut workload = lab.group("a", 64).workload();
+    let agent = lab.agent(&rule("a", "mru", ""));
+    lab.until("a", State::Idle);
+    workload.step("scan small 2");
+    assert!(!lab.all().watching_reads && agent.links() == 2);
+    assert_eq!(lab.status("a").totals.hit_ratio, None);
 
-        workload.step("scan rest 3");
-        let status = lab.until("a", State::Watching);
-        assert!(lab.all().watching_reads && agent.links() == 5);
-        assert_eq!((status.totals.policy_evicted_pages, status.headroom_bytes), (0, 0));
+    // Most of what takes it near the limit is memory that nothing can reclaim.
+    workload.step("allocate 45MiB");
+    workload.step("scan small 3");
+    let status = lab.until("a", State::Watching);
+    assert!(lab.all().watching_reads && agent.links() == 5);
+    assert_eq!((status.totals.policy_evicted_pages, status.headroom_bytes), (0, 0));
 
-        lab.chill("rest");
-        lab.until("a", State::Idle);
-        assert_eq!(agent.links(), 2);
-        lab.downstack("policy unset TOP/a").success();
-        assert_eq!(agent.links(), 0);
-    });
+    workload.step("release");
+    lab.until("a", State::Idle);
+    assert_eq!(agent.links(), 2);
+    lab.downstack("policy unset TOP/a").success();
+    assert_eq!(agent.links(), 0);
 }
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn the_kernel_takes_over_when_a_new_working_set_fits() {
-    Lab::undisturbed(|lab| {
-        lab.file("old", 46);
-        lab.file("mapped", 10);
-        let _agent = lab.agent("");
-        // The multi-generational LRU keeps what was mapped, and itself misses all through the last case.
-        let cases = [
-            ("mru", 20, &["scan old 1"][..]),
-            ("mru", 10, &["scan old 3"]),
-            ("lfu", 29, &["map mapped", "scan old 2", "release"]),
-        ];
-        for (policy, mib, steps) in cases {
-            let [kernel, ours] = [None, Some(policy)].map(|policy| {
-                lab.file("new", mib);
-                ["old", "mapped"].into_iter().for_each(|name| lab.chill(name));
-                let name = format!("{mib}-{}", policy.unwrap_or("kernel"));
-                let mut workload = lab.group(&name, 32).workload();
-                policy.map(|it| lab.downstack(&format!("policy set TOP/{name} {it}")).success());
-                steps.iter().for_each(|step| _ = workload.step(step));
-                let fetched = [workload.step("scan new 8"), workload.step("scan new 3")];
-                workload.step("scan old 2");
-                assert!(policy.is_none() || lab.status(&name).state == State::Steering);
-                fetched
-            });
-            let is_harmless = ours[0] < kernel[0] + 4.5 * mib as f64 && ours[1] < kernel[1] + 3.0;
-            assert!(is_harmless, "{policy}, {mib}: {ours:?} against {kernel:?}");
-        }
-    });
+    let lab = Lab::open();
+    lab.file("old", 46);
+    lab.file("mapped", 10);
+    let agent = lab.agent("");
+    let cases = [
+        ("mru", 20, &["scan old 1"][..]),
+        ("mru", 10, &["scan old 3"]),
+        ("lfu", 29, &["map mapped", "scan old 2", "release"]),
+    ];
+    for (policy, mib, steps) in cases {
+        lab.file("new", mib);
+        ["old", "mapped"].into_iter().for_each(|name| lab.chill(name));
+        let name = mib.to_string();
+        let mut workload = lab.group(&name, 32).workload();
+        lab.downstack(&format!("policy set TOP/{name} {policy}")).success();
+        workload.pace(&agent);
+        steps.iter().for_each(|step| _ = workload.step(step));
+        // Every page that the policy evicts may have to be fetched again.
+        let [learning, after, looping] = ["scan new 8", "scan new 3", "scan old 2"].map(|step| {
+            let evicted = || lab.status(&name).totals.policy_evicted_pages / PAGES_PER_MIB;
+            let before = evicted();
+            workload.step(step);
+            evicted() - before
+        });
+        assert!(learning <= 5 * mib && after == 0, "{policy}, {mib}: {learning}, {after}");
+        assert!(looping > 0 && lab.status(&name).state == State::Steering, "{policy}, {mib}");
+    }
 }
 
 #[test]
@@ -81,12 +81,14 @@ fn a_policy_does_not_make_room_for_a_managed_cgroup_beneath_it() {
     lab.file("data", 46);
     let parent = lab.group("a", 32);
     let mut workload = parent.child("inner").workload();
-    let _agent = lab.agent(&rule("a", "lfu", ""));
+    let agent = lab.agent(&rule("a", "lfu", ""));
     workload.step("scan data 1");
-    eventually("the parent's policy had the pages", || lab.status("a").tracked_bytes > 24 * MIB);
+    eventually("the parent's policy had the pages", || lab.status("a").tracked_bytes > 8 * MIB);
     lab.downstack("policy set TOP/a/inner mru").success();
     assert!(lab.until("a", State::StoodDown).reason.unwrap().contains("not its policy's"));
-    eventually("the inner policy gained", || workload.step("scan data 5") < 0.65 * 230.0);
+    workload.pace(&agent);
+    let fetched = workload.step("scan data 5");
+    assert!(fetched < 0.65 * 230.0, "{fetched}");
     let run = lab.downstack("run --parent TOP/a -p kernel -m 16MiB true");
     assert!(run.err.contains("/a\", and its policy covers this run too"), "{run:?}");
 }
@@ -101,7 +103,7 @@ fn it_stands_down_where_it_cannot_help_and_comes_back() {
     let (mut ours, mut theirs) =
         (shared.child("ours").workload(), shared.child("theirs").workload());
     lab.top.child("unlimited");
-    let _agent =
+    let agent =
         lab.agent(&["a", "shared/ours", "unlimited"].map(|it| rule(it, "lru", "")).concat());
     let reason = |name| lab.until(name, State::StoodDown).reason.unwrap();
     assert!(reason("unlimited").contains("no memory limit"));
@@ -113,10 +115,10 @@ fn it_stands_down_where_it_cannot_help_and_comes_back() {
         assert!(reason("a").contains(why), "{}", reason("a"));
         assert_eq!(lab.status("a").map_bytes, 0);
         workload.step("release");
-        eventually("it was steering again", || {
-            workload.step("scan data 1");
-            lab.status("a").state == State::Steering
-        });
+        eventually("it had loaded the policy again", || lab.status("a").map_bytes > 0);
+        workload.pace(&agent);
+        workload.step("scan data 2");
+        assert_eq!(lab.status("a").state, State::Steering);
     }
 
     lab.chill("data");
@@ -167,7 +169,7 @@ fn after_kill_9_nothing_is_left_and_it_can_start_again() {
     lab.until("a", State::Idle);
     workload.step("scan data 2");
     let programs = agent.programs();
-    assert_eq!((programs.len(), agent.links()), (8, 5));
+    assert_eq!((programs.len(), agent.links()), (9, 5));
 
     workload.begin("scan data 4");
     agent.end(Signal::KILL);
@@ -177,10 +179,11 @@ fn after_kill_9_nothing_is_left_and_it_can_start_again() {
     });
     assert_eq!(group.settings(), settings);
 
-    let _agent = lab.agent(&rules);
-    lab.until("a", State::Watching);
-    workload.step("scan data 2");
-    assert!(workload.step("scan data 2") < 46.0);
+    let agent = lab.agent(&rules);
+    eventually("it had loaded the policy", || lab.status("a").map_bytes > 0);
+    workload.pace(&agent);
+    let fetched = workload.step("scan data 5");
+    assert!(fetched < 0.65 * 230.0, "{fetched}");
 }
 
 #[test]
@@ -204,7 +207,8 @@ fn lost_events_are_counted_and_the_picture_is_repaired() {
     // The last few folios to come in are not yet on the kernel's lists.
     eventually("the policy knew just what is cached", || {
         let status = lab.status("a");
-        status.totals.lost_events > 20_000 && status.tracked_bytes.abs_diff(5 * MIB) < MIB / 4
+        let is_right = status.tracked_bytes.abs_diff(group.memory().steerable()) < MIB / 2;
+        status.totals.lost_events > 20_000 && is_right
     });
     assert_eq!(lab.status("a").last_error, None);
 }

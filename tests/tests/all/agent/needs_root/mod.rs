@@ -1,16 +1,30 @@
-//! Real cgroups, by counts. These run on the host, and again in the guest.
+//! Real cgroups, by counts. These run on the host, and again in the guest, but for those in
+//! tests/guest/agent-left-out.txt.
+//!
+//! Each count is taken once. A machine that runs DAMON reclaims from any cgroup at any time, so a count
+//! that needs pages to stay either has room for that, or allows for what the kernel has taken.
 
+mod figures;
 mod files;
 mod gains;
 mod harm;
 mod pods;
+mod reach;
 mod record;
 mod run;
 mod service;
+mod signals;
+
+use downstack_tests::eventually;
+use downstack_tests::lab::{Group, MIB};
 
 const PAGES_PER_MIB: u64 = 256;
 
 /// A rule for the cgroup with this name, with any more keys.
 fn rule(name: &str, policy: &str, rest: &str) -> String {
     format!("[[cgroup]]\npath = 'TOP/{name}'\npolicy = '{policy}'\n{rest}\n")
+}
+
+fn until_within(group: &Group, mib: u64) {
+    eventually(&format!("it had at most {mib} MiB"), || group.memory().usage <= mib * MIB);
 }

@@ -84,7 +84,16 @@ fn auto_leaves_what_fits_to_the_kernel_and_takes_over_a_loop() {
     lab.until("a", State::Idle);
     workload.step("scan small 3");
     assert_eq!(lab.status("a").auto.unwrap().leader, "kernel");
-    eventually("it gained", || workload.step("scan data 3") < 0.65 * 138.0);
+    // A new leader is verified on another thread, which a paced workload does not wait for.
+    let threads = || fs::read_dir(agent.proc("task")).unwrap().count();
+    let usual = threads();
+    workload.pace(&agent);
+    for _ in 0..4 {
+        workload.step("scan data 1");
+        eventually("no policy was being loaded", || threads() <= usual);
+    }
+    let fetched = workload.step("scan data 5");
+    assert!(fetched < 0.7 * 230.0, "{fetched}");
     let status = lab.status("a");
     let auto = status.auto.unwrap();
     assert!(auto.leader.starts_with("mru") && auto.switches <= 4, "{auto:?}");

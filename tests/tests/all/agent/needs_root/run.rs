@@ -26,21 +26,23 @@ fn mru_halves_what_a_loop_reads_and_nothing_stays_cached() {
     let lab = Lab::open();
     lab.file("data", 46);
     let read_under = |policy: &str| {
-        let mut run =
-            lab.command(&format!("run --parent TOP -p {policy} -m 32MiB --summary out.json --"));
-        let ran = Ran::of(run.arg(binary("workload")), b"scan data 10\n");
+        let words = format!("run --parent TOP -p {policy} -m 32MiB --summary out.json -- sh -c");
+        let paced = r#"printf 'pace /proc/%s\nscan data 10\n' $PPID | "$0" | tail -n 1"#;
+        let ran = Ran::of(lab.command(&words).arg(paced).arg(binary("workload")), b"");
         assert_eq!(ran.err, "");
         let summary: serde_json::Value =
             serde_json::from_slice(&fs::read(lab.path("out.json")).unwrap()).unwrap();
         let (bytes, own_count) =
             (summary["bytes_read"].as_u64().unwrap(), ran.json()["bytes"].as_u64().unwrap());
-        assert!(bytes.abs_diff(own_count) < MIB, "{summary}");
+        // The programs themselves may have to be read, too.
+        assert!((own_count..own_count + 8 * MIB).contains(&bytes), "{summary}");
+        assert_eq!(summary["comparable"], true);
         assert!(cgroups_left(&lab) == 0 && lab.top.memory().cache < MIB);
         bytes
     };
-    let bar = read_under("kernel").min(230 * MIB);
-    // A run takes a fraction of a second, so one in which the agent is kept waiting gains less.
-    eventually("mru halved the reads", || read_under("mru") < bar);
+    // At best that is 172 MiB, and with LRU it is 460.
+    let (by_kernel, by_mru) = (read_under("kernel"), read_under("mru"));
+    assert!(by_mru < by_kernel.min(230 * MIB), "{by_mru} against {by_kernel}");
 }
 
 #[test]

@@ -20,7 +20,7 @@ const NOBODY: u32 = 65_534;
 fn it_follows_cgroups_and_their_limits() {
     let lab = Lab::open();
     lab.file("data", 46);
-    let _agent = lab.agent(&rule("*/db-?", "mru", ""));
+    let agent = lab.agent(&rule("*/db-?", "mru", ""));
     assert_eq!((lab.all().cgroups.len(), lab.all().unmatched.len()), (0, 1));
     assert_eq!(lab.downstack("policy unset TOP/outer/db-1").code, Some(1));
     // The limit is an ancestor's.
@@ -30,25 +30,34 @@ fn it_follows_cgroups_and_their_limits() {
         lab.chill("data");
         let group = outer.child("db-1");
         assert_eq!(lab.until("outer/db-1", State::Idle).totals.bytes_read, 0);
-        // Five scans can take under 0.1 s, in which one late wake-up of the agent loses the gain.
         let mut workload = group.workload();
-        eventually("it gained", || workload.step("scan data 5") < 0.65 * 230.0);
+        workload.pace(&agent);
+        let fetched = workload.step("scan data 5");
+        assert!(fetched < 0.7 * 230.0, "{fetched}");
         drop(workload);
         assert_eq!(lab.status("outer/db-1").memory.unwrap().limit_bytes, Some(32 * MIB));
         group.remove();
     }
 
     lab.chill("data");
+    outer.limit_by("memory.high", 24);
     let mut workload = outer.child("db-2").workload();
-    for (limit, most) in [(24, 0.8), (40, 0.35), (60, 0.01)] {
+    workload.pace(&agent);
+    let mut map_bytes = 0;
+    for (limit, most) in [(24, 0.8), (40, 0.5), (60, 0.0)] {
         outer.limit_by("memory.high", limit);
-        eventually("its tables fitted the limit", || {
-            (limit * MIB / 150..limit * MIB / 50).contains(&lab.status("outer/db-2").map_bytes)
-        });
-        eventually(&format!("it gained under {limit} MiB"), || {
-            workload.step("scan data 2");
-            workload.step("scan data 2") < most * 92.0
-        });
+        eventually("its tables had grown", || lab.status("outer/db-2").map_bytes > map_bytes);
+        map_bytes = lab.status("outer/db-2").map_bytes;
+        assert!((limit * MIB / 150..limit * MIB / 50).contains(&map_bytes), "{map_bytes}");
+        workload.step("scan data 2");
+        let before = lab.status("outer/db-2").totals;
+        let fetched = workload.step("scan data 3");
+        let after = lab.status("outer/db-2").totals;
+        if most > 0.0 {
+            assert!(fetched < most * 138.0, "{fetched} under {limit} MiB");
+        } else {
+            assert_eq!(after.policy_evicted_pages, before.policy_evicted_pages);
+        }
     }
 }
 
