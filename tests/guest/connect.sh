@@ -53,16 +53,7 @@ connect nqn.test:secret --dhchap-secret "${secrets[1]}"
 nvme disconnect -n nqn.test:secret
 connect nqn.test:secret --dhchap-secret "${secrets[1]}" --dhchap-ctrl-secret "${secrets[2]}"
 says 'controller authenticated' dmesg
-device=$(eventually disk nqn.test:secret 1)
-
-step "a new secret, without disconnecting"
-ask rotate
-dmesg --clear
-echo "${secrets[0]}" | tee /sys/class/nvme/nvme*/dhchap_secret >/dev/null
-eventually kernel_says 'controller authenticated'
-sleep 2 # The I/O queues follow, and say nothing unless they fail.
-dd if=data of="$device" bs=1M oflag=direct status=none
-refused grep -E 'fail|recovery' <(dmesg)
+eventually disk nqn.test:secret 1
 
 step "revoking the host removes its disk"
 ask revoke

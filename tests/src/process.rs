@@ -106,9 +106,10 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// The command for `downstack-target` with these words, in `folder`.
+    /// The command for `downstack-target` with these words, in `folder`, where it keeps its state too.
     pub fn command(folder: impl AsRef<Path>, words: &str) -> Command {
         let mut command = Command::new(binary("downstack-target"));
+        command.env("XDG_STATE_HOME", folder.as_ref().join("state"));
         command.current_dir(folder).args(words.split_whitespace());
         command
     }

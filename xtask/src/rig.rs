@@ -52,6 +52,7 @@ impl Rig {
         let log = folder.path().join("target.log");
         let mut command = pinned(programs.join("downstack-target"), target_core);
         command.args(flags).args(["--listen", "127.0.0.1:0", "--workers", "1"]);
+        command.env("XDG_STATE_HOME", folder.path());
         let mut target = command
             .stdout(Stdio::piped())
             .stderr(File::create(&log)?)

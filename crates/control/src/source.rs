@@ -80,6 +80,10 @@ pub fn boot_id() -> Option<[u8; 16]> {
 }
 
 impl Source {
+    pub(crate) fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
     pub(crate) fn read(path: &Path) -> Result<Self, ConfigError> {
         let text = read_text(path)
             .map_err(|error| ConfigError::new(format!("{}: ", path.display()), error))?;

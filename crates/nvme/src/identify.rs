@@ -142,7 +142,15 @@ pub struct Namespace {
     pub nmic: u8,
     at_31: [u8; 2],
     pub dlfeat: u8,
-    at_34: [u8; 58],
+    pub nawun: U16,
+    pub nawupf: U16,
+    at_38: [u8; 26],
+    pub npwg: U16,
+    pub npwa: U16,
+    pub npdg: U16,
+    pub npda: U16,
+    pub nows: U16,
+    at_74: [u8; 18],
     pub anagrpid: U32,
     at_96: [u8; 3],
     pub nsattr: u8,
@@ -156,6 +164,7 @@ pub struct Namespace {
 const _: () = {
     assert!(size_of::<Namespace>() == IDENTIFY_BYTES);
     assert!(offset_of!(Namespace, nmic) == 30 && offset_of!(Namespace, dlfeat) == 33);
+    assert!(offset_of!(Namespace, nawun) == 34 && offset_of!(Namespace, npwg) == 64);
     assert!(offset_of!(Namespace, nsattr) == 99 && offset_of!(Namespace, lbaf) == 128);
 };
 

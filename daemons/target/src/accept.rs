@@ -67,6 +67,8 @@ enum Role {
 struct Origin {
     /// The configured address of the listener that it came through.
     listener: SocketAddr,
+    /// Where it has reached us.
+    local: SocketAddr,
     address: IpAddr,
     user: User,
 }
@@ -83,15 +85,13 @@ async fn serve(
         return;
     };
     shared.progress.note_step(from.ip());
-    let origin = Origin { listener, address: from.ip(), user: User::of(&stream).await };
+    let origin = Origin { listener, local, address: from.ip(), user: User::of(&stream).await };
     let mut link = Link::new(stream, shared.in_capsule_bytes);
     let connected = connect(&shared, &mut link, &origin).await;
     drop(handshake);
     let end = match connected {
         Err(end) => end,
-        Ok((Role::Admin(association), _share)) => {
-            association.serve(&mut link, local, from.ip()).await
-        }
+        Ok((Role::Admin(association), _share)) => association.serve(&mut link, from.ip()).await,
         Ok((Role::Io(membership), share)) => {
             shared.progress.note_step(from.ip());
             if let Ok((socket, queue, unread)) = link.into_parts() {
@@ -308,7 +308,10 @@ fn admit(
     } else {
         host_share(shared, &host)
     }?;
-    let (peer, id) = (Peer { host, host_id: data.host_id, listener }, data.controller_id.get());
+    let (peer, id) = (
+        Peer { host, host_id: data.host_id, listener, local: origin.local },
+        data.controller_id.get(),
+    );
     if connect.queue_id != 0 {
         let own = subsystem
             .controller(id)

@@ -13,10 +13,11 @@ use downstack_nvme::{Command, Nqn, Status};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
+use uuid::Uuid;
 
 use crate::limits::{ERROR_LOG_ENTRIES, IO_QUEUES_MAX};
 use crate::registry::Registry;
-use crate::storage::Namespace;
+use crate::storage::{Audience, Namespace};
 use crate::subsystem::{Grant, Settings, Subsystem};
 use crate::user::User;
 
@@ -27,6 +28,8 @@ pub(crate) struct Peer {
     pub(crate) host_id: [u8; 16],
     /// The configured address of the listener that it came through.
     pub(crate) listener: SocketAddr,
+    /// Where it has reached us.
+    pub(crate) local: SocketAddr,
 }
 
 /// One association of a host with a subsystem.
@@ -58,7 +61,7 @@ struct Admission {
 /// All that decides what a controller's commands may do.
 #[derive(Clone, Debug)]
 pub(crate) struct View {
-    /// In order of NSID.
+    /// In order of NSID, and without those that are [hidden](Controller::hidden).
     pub(crate) namespaces: Arc<[Arc<Namespace>]>,
     pub(crate) grant: Grant,
     /// `None` until the host opts in.
@@ -93,6 +96,8 @@ impl View {
 #[derive(Debug)]
 struct State {
     view: Arc<View>,
+    /// The namespaces on a changed NSID that it has been shown, by the ID of their audience.
+    shown: BTreeSet<Uuid>,
     io_queues_allowed: u16,
     /// The life and ID of each connected I/O queue.
     io_queues: BTreeSet<(u64, u16)>,
@@ -130,10 +135,18 @@ pub(crate) enum JoinError {
     BadQueueId,
 }
 
+/// The subsystem's namespaces that `peer` cannot mistake for other disks.
+fn visible(settings: &Settings, peer: &Peer, shown: &BTreeSet<Uuid>) -> Arc<[Arc<Namespace>]> {
+    let is_known = |namespace: &&Arc<Namespace>| {
+        namespace.audience(peer).is_none_or(|it| shown.contains(&it.id) || it.includes(peer))
+    };
+    settings.namespaces.iter().filter(is_known).cloned().collect()
+}
+
 impl Controller {
     pub(crate) fn new(id: u16, peer: Peer, subsystem: Arc<Subsystem>, grant: Grant) -> Self {
         static LAST_SERIAL: AtomicU64 = AtomicU64::new(0);
-        let namespaces = Arc::clone(&subsystem.settings().namespaces);
+        let namespaces = visible(&subsystem.settings(), &peer, &BTreeSet::new());
         let view = View {
             namespaces,
             grant,
@@ -145,6 +158,7 @@ impl Controller {
         };
         let state = State {
             view: Arc::new(view),
+            shown: BTreeSet::new(),
             io_queues_allowed: IO_QUEUES_MAX,
             io_queues: BTreeSet::new(),
             errors: VecDeque::new(),
@@ -261,11 +275,30 @@ impl Controller {
         if self.uses_old_secret() {
             tracing::warn!(%host, %subsystem, controller = self.id, "the host still uses its old secret");
         }
+        let namespaces = visible(&settings, &self.peer, &self.state.lock().shown);
         self.change(|view| {
-            view.namespaces = Arc::clone(&settings.namespaces);
+            view.namespaces = namespaces;
             view.registry = view.registry.take().filter(|_| grant.functions);
             view.grant = grant;
         });
+    }
+
+    /// The namespaces that it may not use yet, since its host may know their NSID as another disk.
+    pub(crate) fn hidden(&self) -> Vec<(u32, Arc<Audience>)> {
+        let (settings, view) = (self.subsystem.settings(), self.view());
+        let hidden = settings.namespaces.iter().filter(|it| view.position(it.nsid).is_none());
+        hidden.filter_map(|it| Some((it.nsid, Arc::clone(it.audience(&self.peer)?)))).collect()
+    }
+
+    /// Lets it use the hidden namespace that has this audience.
+    pub(crate) fn show(&self, audience: &Audience) {
+        self.state.lock().shown.insert(audience.id);
+        let namespaces = visible(&self.subsystem.settings(), &self.peer, &self.state.lock().shown);
+        self.change(|view| view.namespaces = namespaces);
+    }
+
+    pub(crate) fn has_io_queues(&self) -> bool {
+        !self.state.lock().io_queues.is_empty()
     }
 
     pub(crate) fn io_queues_allowed(&self) -> u16 {

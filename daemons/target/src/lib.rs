@@ -28,12 +28,15 @@ mod installed;
 mod installer;
 mod limits;
 mod link;
+mod listeners;
 mod meters;
 mod monitor;
 mod process;
 mod quota;
+mod records;
 mod registry;
 mod server;
+mod serving;
 #[cfg(test)]
 mod simulation;
 mod storage;

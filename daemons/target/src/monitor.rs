@@ -1,13 +1,22 @@
 //! Reports on a running target.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use downstack_control::target::{Commands, Driver, FunctionStatus, NamespaceStatus, Status};
+use downstack_control::ConfigError;
+use downstack_control::target::{
+    Commands, Config, Driver, FunctionStatus, NamespaceStatus, Status,
+};
 use tokio::runtime::Handle;
 
 use crate::meters::{Buckets, Kind};
-use crate::server::Shared;
+use crate::server::{Error, Shared};
 use crate::storage::Namespace;
+
+/// How long a report waits for the filesystems of its disks.
+const LOOK_TIME_MAX: Duration = Duration::from_secs(1);
+/// Stands for the path of the probe that looks at them all. No file can have this name.
+const EVERY_DISK: &str = "\0";
 
 /// Reports on a [`Target`](crate::Target), and does not keep it running.
 ///
@@ -54,6 +63,8 @@ impl Monitor {
     pub fn status(&self) -> Option<Status> {
         let (shared, mut status) = (self.shared.upgrade()?, Status::default());
         let catalog = shared.catalog();
+        look_at_disks(&shared, catalog.namespaces());
+        status.absent_listeners.clone_from(&catalog.absent_listeners);
         status.seconds = shared.started.elapsed().as_secs_f64();
         (status.driver, status.workers) = (self.driver.to_string(), shared.workers.count());
         status.listeners = catalog.listeners.iter().map(|listener| listener.bound).collect();
@@ -68,6 +79,19 @@ impl Monitor {
         (status.deployed, status.deployment_error) = shared.deployments.lock().clone();
         Some(status)
     }
+
+    /// Finds what would make a reload of `config` fail, and changes nothing. If nothing would,
+    /// returns the reason for each namespace that would be offline. `None` if the target has stopped.
+    pub fn check_reload(&self, config: &Config) -> Option<Result<Vec<ConfigError>, Error>> {
+        Some(self.shared.upgrade()?.check_reload(config))
+    }
+}
+
+/// An idle target does not look at its files, so a report does.
+fn look_at_disks(shared: &Shared, namespaces: Vec<Arc<Namespace>>) {
+    let look = move || namespaces.iter().for_each(|it| it.disk.check_descriptor_and_path());
+    // If a filesystem does not answer, the report is of what is known.
+    shared.probes.run(vec![(EVERY_DISK.into(), look)], LOOK_TIME_MAX);
 }
 
 fn namespace(subsystem: &str, namespace: &Namespace) -> NamespaceStatus {
@@ -75,6 +99,9 @@ fn namespace(subsystem: &str, namespace: &Namespace) -> NamespaceStatus {
     (status.subsystem, status.nsid, status.bytes) =
         (subsystem.into(), namespace.nsid, namespace.bytes());
     status.uuid = namespace.uuid;
+    status.offline = disk.health.outage().map(|outage| outage.reason);
+    status.stalled_seconds = disk.health.stalled_for().map(|time| time.as_secs_f64());
+    status.is_moved = disk.health.is_moved();
     status.read_bytes = disk.total(|it| &it.bytes_read);
     status.written_bytes = disk.total(|it| &it.bytes_written);
     status.media_errors = disk.total(|it| &it.media_errors);

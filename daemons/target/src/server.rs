@@ -11,12 +11,10 @@ use downstack_control::target::{self as config, Config, Driver};
 use downstack_control::{ConfigError, Size};
 use downstack_nvme::Nqn;
 use parking_lot::Mutex;
-use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
 use tokio::sync::{Notify, Semaphore};
-use tokio::task::JoinHandle;
 
-use crate::catalog::{self, Catalog, Listener};
+use crate::catalog::{Catalog, Listener, Occasion, Planner, Probes};
 use crate::functions::Functions;
 use crate::installer::Installer;
 use crate::limits::{
@@ -25,12 +23,13 @@ use crate::limits::{
     IN_CAPSULE_BYTES_DEFAULT, POLL_TIME_DEFAULT, WORKERS_DEFAULT_MAX,
 };
 use crate::quota::Quota;
+use crate::records::Records;
+use crate::serving::{Naming, Serving, ServingCell};
 use crate::subsystem::{Settings, Subsystem};
 use crate::timer::Progress;
 use crate::worker::Workers;
-use crate::{Monitor, accept, installed, process};
+use crate::{Monitor, installed, process};
 
-const BACKLOG: u32 = 1024;
 /// Threads for compiling, authenticating and flushing.
 const BLOCKING_THREADS_MAX: usize = 64;
 /// Descriptors that connections may not take, so that a reload can always open its files.
@@ -56,6 +55,9 @@ pub enum Error {
 pub(crate) struct Shared {
     catalog: Mutex<Arc<Catalog>>,
     discovery: Arc<Subsystem>,
+    pub(crate) records: Arc<Records>,
+    pub(crate) probes: Probes,
+    fixed: Fixed,
     pub(crate) workers: Workers,
     pub(crate) functions: Functions,
     /// The folder of deployments, and why one of them is not in effect.
@@ -86,9 +88,22 @@ impl Shared {
         }
     }
 
+    /// Finds what would make a reload of `config` fail, or leave a namespace offline.
+    pub(crate) fn check_reload(&self, config: &Config) -> Result<Vec<ConfigError>, Error> {
+        self.fixed.check(config)?;
+        let current = self.catalog();
+        let (records, probes) = (&self.records, &self.probes);
+        check(config, &Planner { current: &current, records, probes, occasion: Occasion::Reload })
+    }
+
     /// Puts a new configuration into effect. It runs on the control thread, between two of that
     /// thread's tasks, so no Connect sees half of it.
-    fn publish(&self, listeners: Vec<Listener>, settings: Vec<Settings>) {
+    pub(crate) fn publish(
+        &self,
+        listeners: Vec<Listener>,
+        absent_listeners: Vec<SocketAddr>,
+        settings: Vec<Settings>,
+    ) {
         let old = self.catalog();
         let subsystems =
             settings.into_iter().map(|settings| match old.subsystems.get(&settings.config.nqn) {
@@ -103,8 +118,12 @@ impl Shared {
         removed
             .flat_map(|subsystem| subsystem.controllers())
             .for_each(|controller| controller.close());
-        *self.catalog.lock() =
-            Arc::new(Catalog { listeners, subsystems, generation: old.generation + 1 });
+        *self.catalog.lock() = Arc::new(Catalog {
+            listeners,
+            absent_listeners,
+            subsystems,
+            generation: old.generation + 1,
+        });
         self.discovery.controllers().iter().for_each(|controller| controller.changed.notify_one());
         self.workers.review();
     }
@@ -130,27 +149,84 @@ pub struct Target {
     shared: Arc<Shared>,
     /// `None` once it has stopped.
     runtime: Option<Runtime>,
-    /// By configured address.
-    acceptors: BTreeMap<SocketAddr, JoinHandle<()>>,
+    serving: ServingCell,
     installer: Installer,
     driver: Driver,
-    fixed: Fixed,
 }
 
-/// The settings that a reload cannot change: workers, driver, in-capsule size and polling time.
-type Fixed = (Option<usize>, Option<Driver>, Option<Size>, Option<u64>);
+/// The settings that a reload cannot change.
+#[derive(Debug)]
+struct Fixed {
+    workers: Option<usize>,
+    driver: Option<Driver>,
+    in_capsule_size: Option<Size>,
+    poll_us: Option<u64>,
+    state: Option<PathBuf>,
+}
 
-impl Target {
-    /// Finds what would stop `config` from starting, short of files and ports being in use. It
-    /// creates, locks and binds nothing, so it can run beside a live target.
-    pub fn check(config: &Config) -> Result<(), Error> {
-        catalog::plan(config, &Catalog::default())?;
-        Ok(installed::prepare(config, &Functions::new(0)).map(drop)?)
+impl Fixed {
+    fn of(config: &Config) -> Self {
+        let Config { workers, driver, in_capsule_size, poll_us, .. } = *config;
+        Self { workers, driver, in_capsule_size, poll_us, state: config.state.clone() }
     }
 
-    /// Opens the disks and starts to listen.
+    fn check(&self, config: &Config) -> Result<(), ConfigError> {
+        let changes = [
+            ("workers", config.workers != self.workers),
+            ("poll_us", config.poll_us != self.poll_us),
+            ("driver", config.driver != self.driver),
+            ("in_capsule_size", config.in_capsule_size != self.in_capsule_size),
+            ("state", config.state != self.state),
+        ];
+        match changes.iter().find(|(_, changed)| *changed) {
+            Some((key, _)) => Err(config.error(key, "changing this needs a restart")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Plans `config`, and returns the reason for each namespace that would be offline.
+fn check(config: &Config, planner: &Planner<'_>) -> Result<Vec<ConfigError>, Error> {
+    let planned = planner.plan(config)?;
+    installed::prepare(config, &Functions::new(0))?;
+    Ok(planned.iter().filter_map(|it| it.trouble(config)).collect())
+}
+
+impl Target {
+    /// Finds what would stop `config` from starting or leave a namespace offline, short of files
+    /// and ports being in use. It creates, locks and binds nothing, so it can run beside a live
+    /// target. [`Monitor::check_reload`] tells what that target would make of it.
+    pub fn check(config: &Config) -> Result<(), Error> {
+        let records = &Arc::new(Records::new(config.state.as_deref(), config.path()));
+        let (current, probes) = (&Catalog::default(), &Probes::default());
+        let troubles =
+            check(config, &Planner { current, records, probes, occasion: Occasion::Start })?;
+        if config.driver.is_some() {
+            Workers::start(1, config.driver, Duration::ZERO)?;
+        }
+        troubles.into_iter().next().map_or(Ok(()), |first| Err(first.into()))
+    }
+
+    /// Opens the disks and starts to listen. A disk or an address that cannot be had is tried again
+    /// every second, unless nothing at all can be served.
+    ///
+    /// Give `config` a `state` folder if hosts will outlive this process. Without one, the target
+    /// cannot know at its next start whether each NSID still has the same disk.
     pub fn start(config: &Config) -> Result<Self, Error> {
-        catalog::plan(config, &Catalog::default())?;
+        Self::start_with(config, Naming::Configured)
+    }
+
+    /// The same for a configuration that has one subsystem with one namespace, whose NQN is
+    /// replaced by one that is derived from the disk. No host then finds another disk by that name.
+    pub fn start_named_after_disk(config: &Config) -> Result<Self, Error> {
+        match &config.subsystems[..] {
+            [only] if only.namespaces.len() == 1 => Self::start_with(config, Naming::AfterDisk),
+            _ => Err(config.error("subsystem", "there must be one, with one namespace").into()),
+        }
+    }
+
+    fn start_with(config: &Config, naming: Naming) -> Result<Self, Error> {
+        config.check()?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let count = config.workers.unwrap_or((cores / 2).clamp(1, WORKERS_DEFAULT_MAX));
         let descriptors = process::raise_descriptor_limit();
@@ -172,6 +248,9 @@ impl Target {
                 config::Subsystem::new(Nqn::discovery()),
                 Vec::new(),
             )),
+            records: Arc::new(Records::new(config.state.as_deref(), config.path())),
+            probes: Probes::default(),
+            fixed: Fixed::of(config),
             workers,
             functions: Functions::new(count),
             deployments: Mutex::default(),
@@ -195,68 +274,45 @@ impl Target {
             .thread_keep_alive(IDLE_TIME);
         let runtime = runtime.thread_name("control").enable_all().build()?;
         runtime.spawn(tidy(Arc::clone(&shared)));
-        let fixed = (config.workers, config.driver, config.in_capsule_size, config.poll_us);
-        let mut target = Self {
-            shared,
-            runtime: Some(runtime),
-            acceptors: BTreeMap::new(),
-            installer: Installer::default(),
-            driver,
-            fixed,
-        };
-        target.reload(config)?;
-        Ok(target)
+        let functions = installed::prepare(config, &shared.functions)?;
+        // Installed first, so that the first host finds them.
+        let mut installer = Installer::default();
+        installer.configure(config, functions, &shared, &runtime);
+        let serving = Serving::start(&shared, runtime.handle(), config, naming)?;
+        Ok(Self { shared, runtime: Some(runtime), serving, installer, driver })
     }
 
     /// Changes to `config`, disturbing only the hosts that lose their access. After an error the
-    /// old configuration is still in effect.
+    /// old configuration is still in effect. A disk that cannot be had is no error: its namespace
+    /// is offline, as [`Monitor::status`] shows.
     pub fn reload(&mut self, config: &Config) -> Result<(), Error> {
-        let (workers, driver, in_capsule, poll_us) = self.fixed;
-        let changes = [
-            ("workers", config.workers != workers),
-            ("poll_us", config.poll_us != poll_us),
-            ("driver", config.driver != driver),
-            ("in_capsule_size", config.in_capsule_size != in_capsule),
-        ];
-        if let Some((key, _)) = changes.iter().find(|(_, changed)| *changed) {
-            return Err(config.error(key, "changing this needs a restart").into());
-        }
-        let current = self.shared.catalog();
-        let planned = catalog::plan(config, &current)?;
+        self.shared.fixed.check(config)?;
+        config.check()?;
         let functions = installed::prepare(config, &self.shared.functions)?;
+        self.serving.lock().as_mut().expect("only stopping ends the serving").reload(config)?;
         let runtime = self.runtime.as_ref().expect("only stopping takes the runtime");
-        let (listeners, sockets) = bind_all(config, &current, runtime)?;
-        let settings = catalog::open(config, planned, &current, self.shared.workers.count())?;
-
-        let before = current.namespaces();
-        self.acceptors.retain(|address, acceptor| {
-            let stays = listeners.iter().any(|listener| listener.config.address == *address);
-            if !stays {
-                acceptor.abort();
-            }
-            stays
-        });
-        let shared = Arc::clone(&self.shared);
-        runtime
-            .block_on(runtime.spawn(async move { shared.publish(listeners, settings) }))
-            .map_err(io::Error::other)?;
-        for (address, socket) in sockets {
-            self.acceptors.insert(
-                address,
-                runtime.spawn(accept::listen(Arc::clone(&self.shared), socket, address)),
-            );
-        }
-        let after = self.shared.catalog().namespaces();
-        for removed in before
-            .into_iter()
-            .filter(|old| !after.iter().any(|new| Arc::ptr_eq(&new.disk, &old.disk)))
-        {
-            runtime.spawn_blocking(move || {
-                removed.disk.sync().inspect_err(|error| tracing::error!(uuid = %removed.uuid, "cannot flush a removed namespace: {error}"))
-            });
-        }
         self.installer.configure(config, functions, &self.shared, runtime);
         Ok(())
+    }
+
+    /// The configuration that is in effect.
+    pub fn config(&self) -> Config {
+        self.serving.lock().as_ref().expect("only stopping ends the serving").config().clone()
+    }
+
+    /// The URL of each namespace at each address that it is served at.
+    pub fn urls(&self) -> Vec<String> {
+        let (config, mut urls) = (self.config(), Vec::new());
+        for Listener { config: listener, bound } in &self.shared.catalog().listeners {
+            for subsystem in config.subsystems.iter().filter(|it| it.is_served_at(listener.address))
+            {
+                let nsids = subsystem.namespaces.iter().map(config::Namespace::nsid);
+                urls.extend(
+                    nsids.map(|nsid| format!("nvme+tcp://{bound}/{}/{nsid}", subsystem.nqn)),
+                );
+            }
+        }
+        urls
     }
 
     /// Takes up any change in the folder that the configuration's `deployed` names. The daemon calls
@@ -272,7 +328,7 @@ impl Target {
         Monitor::new(&self.shared, runtime.handle().clone(), self.driver)
     }
 
-    /// Where it listens, in the configuration's order.
+    /// Where it listens, in the configuration's order. An address that is absent is left out.
     pub fn addresses(&self) -> Vec<SocketAddr> {
         self.shared.catalog().listeners.iter().map(|listener| listener.bound).collect()
     }
@@ -290,7 +346,7 @@ impl Target {
 
     fn wind_up(&mut self) -> Result<(), Error> {
         let Some(runtime) = self.runtime.take() else { return Ok(()) };
-        self.acceptors.values().for_each(JoinHandle::abort);
+        drop(self.serving.lock().take());
         if !self.shared.workers.drain(Instant::now() + DRAIN_TIME_MAX) {
             tracing::warn!("some commands were still unfinished after {DRAIN_TIME_MAX:?}");
         }
@@ -325,56 +381,4 @@ async fn tidy(shared: Arc<Shared>) {
         tokio::time::sleep(IDLE_TIME).await;
         process::release_free_memory();
     }
-}
-
-/// The new sockets, each with its configured address.
-type Sockets = Vec<(SocketAddr, TcpListener)>;
-
-/// Binds the listeners that are new. Nothing is accepted on them until the configuration is in.
-fn bind_all(
-    config: &Config,
-    current: &Catalog,
-    runtime: &Runtime,
-) -> Result<(Vec<Listener>, Sockets), ConfigError> {
-    let _context = runtime.enter();
-    let (mut listeners, mut sockets) = (Vec::new(), Vec::new());
-    for (index, wanted) in config.listeners_or_default().into_iter().enumerate() {
-        let address = wanted.address;
-        let bound =
-            match current.listeners.iter().find(|listener| listener.config.address == address) {
-                Some(listener) => listener.bound,
-                None => {
-                    let ours = current.listeners.iter().any(|it| it.bound.port() == address.port());
-                    let advice =
-                        if ours { "; to change a listener on the same port, restart" } else { "" };
-                    let failed = |why| {
-                        config.error(
-                            &format!("listener[{index}].address"),
-                            format!("cannot listen on {address}: {why}{advice}"),
-                        )
-                    };
-                    // `[::]` takes IPv4 too, unless another listener wants that port.
-                    let shares_port = config
-                        .listeners
-                        .iter()
-                        .any(|it| it.address.is_ipv4() && it.address.port() == address.port());
-                    let (socket, bound) = bind(address, shares_port).map_err(failed)?;
-                    sockets.push((address, socket));
-                    bound
-                }
-            };
-        listeners.push(Listener { config: wanted, bound });
-    }
-    Ok((listeners, sockets))
-}
-
-fn bind(address: SocketAddr, ipv6_only: bool) -> io::Result<(TcpListener, SocketAddr)> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-    if address.is_ipv6() {
-        rustix::net::sockopt::set_ipv6_v6only(&socket, ipv6_only)?;
-    }
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    let bound = socket.local_addr()?;
-    Ok((socket.listen(BACKLOG)?, bound))
 }

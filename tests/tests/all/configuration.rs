@@ -97,14 +97,14 @@ fn a_file_or_an_identifier_that_appears_twice_stops_the_start_and_both_are_named
 fn a_reload_that_fails_changes_nothing() {
     let first = "{ nsid = 1, file = 'a', size = '1MiB' }";
     let (mut served, neighbour) = (Served::start(&with(first)), Served::start(&with(first)));
-    let (disk, locked) = (served.connect(), neighbour.path("a"));
+    let disk = served.connect();
     disk.write(0, &[1; 512]).unwrap();
     for (text, why) in [
         (
-            with(&format!(
-                "{{ nsid = 1, file = 'a', size = '2MiB' }}, {{ nsid = 2, file = 'new', size = 512 }}, {{ nsid = 3, file = {locked:?} }}"
-            )),
-            "another target is serving it",
+            with(
+                "{ nsid = 1, file = 'a', size = '2MiB' }, { nsid = 2, file = 'new', size = 512 }, { nsid = 3, file = 'a' }",
+            ),
+            "it is served under another NQN or NSID",
         ),
         (
             format!("listener = [{{ address = '{}' }}]\n{}", neighbour.address(), with(first)),
@@ -114,9 +114,9 @@ fn a_reload_that_fails_changes_nothing() {
         (with("{ nsid = 2, file = 'a' }"), "it is served under another NQN or NSID"),
         (
             with(
-                "{ nsid = 1, file = 'a', size = '2MiB' }, { nsid = 2, file = 'new', size = '8191PiB' }",
+                "{ nsid = 1, file = 'a', size = '8191PiB' }, { nsid = 2, file = 'new', size = 512 }",
             ),
-            "new: ",
+            "a: ",
         ),
         (with("{ file = 'new', size = '1MiB' }"), "this NSID is another disk now"),
         (with("{ file = 'a', block_size = 4096 }"), "its block size cannot change"),

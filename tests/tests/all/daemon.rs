@@ -258,6 +258,8 @@ fn a_thousand_connections_work_and_a_thousand_cycles_leave_nothing() {
 fn at_the_limit_of_connections_the_next_is_closed_at_once() {
     let mut limited = Process::new("sh");
     limited.args(["-c", "ulimit -n 200 && exec \"$0\" --memory 512 --workers 1 --listen 127.0.0.1:0 --nqn nqn.test:disk"]).arg(binary("downstack-target"));
+    let state = scratch_dir();
+    limited.env("XDG_STATE_HOME", state.path());
     let daemon = Daemon::start(&mut limited);
     assert!(daemon.log().contains("room for only 100 connections"));
     let mut held: Vec<_> = (0..100).map(|_| RawHost::admin(daemon.address(), NQN)).collect();

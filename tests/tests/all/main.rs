@@ -16,6 +16,7 @@ mod configuration;
 mod daemon;
 mod deploy;
 mod discovery;
+mod disks;
 mod files;
 mod functions;
 mod import;

@@ -35,8 +35,8 @@ fn linux_discovers_connects_and_authenticates() {
     };
     configure("guest", SECRETS[1]);
     let daemon = Daemon::start(&mut Daemon::command(&folder, "--config t.toml"));
-    guest.run("connect.sh", &[], |word| {
-        configure(if word == "revoke" { "other" } else { "guest" }, SECRETS[0]);
+    guest.run("connect.sh", &[], |_| {
+        configure("other", SECRETS[1]);
         daemon.reload();
     });
 }

@@ -19,7 +19,7 @@ const DRIVERS: [&str; 2] = ["io_uring", "epoll"];
 /// A target that runs after `setup` in a mount namespace of its own, so its mounts end with it.
 fn after(setup: &str, folder: &Path, flags: &str) -> Daemon {
     let script = format!(
-        "mkdir -p mnt && {setup} && exec \"$0\" --nqn {NQN} --listen 127.0.0.1:0 --workers 2 {flags}"
+        "mkdir -p mnt && {setup} && exec \"$0\" --nqn {NQN} --listen 127.0.0.1:0 --workers 2 --state state {flags}"
     );
     Daemon::start(
         Process::new("unshare")
@@ -124,7 +124,9 @@ fn a_stalled_disk_delays_no_keep_alive_and_a_dead_connections_write_does_not_lan
             std::thread::sleep(Duration::from_millis(200));
             watcher.ok(Command::keep_alive(), &[], 0);
         }
+        eventually("the stall was logged", || daemon.log().contains("the disk has not answered"));
         drop(frozen);
+        eventually("its end was logged", || daemon.log().contains("the disk answers again"));
         assert!((0..16).all(|_| new.wait().unwrap().completion.status().is_success()));
         assert!(new.ok(Command::read(1, 0, 128), &[], 64 << 10).data == [2; 64 << 10]);
     }
@@ -150,7 +152,7 @@ fn a_block_device_is_served_and_keeps_its_identity() {
         // Detaching a device that is open makes it go when it is last closed.
         let _held = std::fs::File::open(&device).unwrap();
         losetup(&["--detach", &device]);
-        let words = format!("--file {device} --nqn {NQN} --listen 127.0.0.1:0");
+        let words = format!("--file {device} --nqn {NQN} --listen 127.0.0.1:0 --block-size 512");
         let daemon = Daemon::start(&mut Daemon::command(&folder, &words));
         assert_eq!(daemon.log().contains("goes through the page cache"), sector == 4096);
         Ran::of(&mut Daemon::command(&folder, &words), b"")

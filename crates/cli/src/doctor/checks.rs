@@ -2,16 +2,19 @@
 
 use std::io::ErrorKind;
 use std::path::Path;
+use std::process::Command;
 use std::sync::LazyLock;
 use std::{fs, io};
 
 use downstack_control::agent::{self, AskError, Hierarchy, Request, mounts};
 use downstack_control::target;
+use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::Health::{Broken, Note};
 use super::{Check, Outcome};
+use crate::output::printable;
 
 pub(super) const TARGET: [Check; 3] =
     [("io_uring", uring), ("open files", descriptors), ("service", target_service)];
@@ -28,6 +31,7 @@ pub(super) const AGENT: [Check; 8] = [
     ("service", agent_service),
 ];
 
+const TARGET_PROGRAM: &str = "downstack-target";
 const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 const TRACEPOINTS: [&str; 5] =
     ["add_to_page_cache", "delete_from_page_cache", "get_pages", "map_pages", "fault"];
@@ -47,19 +51,29 @@ fn setting(name: &str) -> Option<String> {
     Some(fs::read_to_string(Path::new("/proc/sys").join(name)).ok()?.trim().into())
 }
 
+/// The target itself starts a worker, since a smaller ring can work where its own does not.
 fn uring() -> Outcome {
-    let made: io::Result<io_uring::IoUring> =
-        io_uring::IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(8);
-    let Err(error) = made else { return Ok("it works".into()) };
-    let fix = match error.kind() {
-        _ if setting("kernel/io_uring_disabled").is_some_and(|it| it != "0") => {
-            "sysctl kernel.io_uring_disabled=0"
-        }
-        ErrorKind::InvalidInput => "boot Linux 6.1 or later.",
-        ErrorKind::OutOfMemory => "raise the limit on locked memory: ulimit -l 8192",
-        _ => {
-            "allow io_uring_setup, io_uring_enter and io_uring_register in the container's seccomp profile."
-        }
+    let beside = std::env::current_exe().ok().map(|it| it.with_file_name(TARGET_PROGRAM));
+    let mut target =
+        Command::new(beside.filter(|it| it.is_file()).unwrap_or(TARGET_PROGRAM.into()));
+    let ran = target.args(["--memory", "512", "--driver", "io_uring", "--check"]).output();
+    let ran = ran.map_err(|error| {
+        (Note, format!("cannot run {TARGET_PROGRAM}: {error}"), "install it.".into())
+    })?;
+    if ran.status.success() {
+        return Ok("it works".into());
+    }
+    let said = String::from_utf8_lossy(&ran.stderr);
+    let error = said.trim().rsplit(": ").next().unwrap_or_default();
+    let is = |errno: Errno| error == io::Error::from(errno).to_string();
+    let fix = if setting("kernel/io_uring_disabled").is_some_and(|it| it != "0") {
+        "sysctl kernel.io_uring_disabled=0"
+    } else if is(Errno::INVAL) {
+        "boot Linux 6.1 or later."
+    } else if is(Errno::NOMEM) {
+        "raise the limit on locked memory: ulimit -l 8192"
+    } else {
+        "allow io_uring_setup, io_uring_enter and io_uring_register in the container's seccomp profile."
     };
     Err((Note, format!("{error}; the target runs on epoll, which is slower"), fix.into()))
 }
@@ -87,10 +101,11 @@ fn target_service() -> Outcome {
     let socket =
         std::env::var_os("DOWNSTACK_TARGET_SOCKET").unwrap_or(target::DEFAULT_SOCKET.into());
     match target::Status::ask(socket.as_ref()) {
-        Ok(status) if status.namespaces.iter().any(|it| it.has_failed_a_flush) => Err((
+        Ok(status) if !status.troubles().is_empty() => Err((
             Broken,
-            "a flush has failed, so data may be lost".into(),
-            "`downstack status` names the namespace. Check its disk, and then restart the target."
+            printable(&status.troubles().join(" ")),
+            "bring back what is missing, and the target takes it up by itself. After a failed flush, \
+             check the disk and then restart the target."
                 .into(),
         )),
         Ok(status) => {

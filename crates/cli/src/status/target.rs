@@ -20,10 +20,7 @@ pub(super) fn paragraphs(status: &Status) -> Vec<String> {
     parts.extend(listed(&headings, 1, status.namespaces.iter().map(|it| namespace(it, status))));
     let headings = ["function", "engine", "chains", "reads", "failures"];
     parts.extend(listed(&headings, 2, status.functions.iter().map(function)));
-    let failed = status.namespaces.iter().filter(|it| it.has_failed_a_flush);
-    parts.extend(
-        failed.map(|it| format!("A flush of {} has failed, so data may be lost.", name(it))),
-    );
+    parts.extend(status.troubles().iter().map(|trouble| printable(trouble)));
     parts.extend(status.deployment_error.iter().map(|why| super::not_in_effect(why)));
     parts
 }

@@ -49,6 +49,9 @@ pub struct Config {
     pub metrics: Option<Metrics>,
     /// The folder of deployed functions; /var/lib/downstack/deployed by default, for the daemon.
     pub deployed: Option<PathBuf>,
+    /// The folder in which the target records its disks. The daemon has a default, which depends
+    /// on its user. With none, nothing is remembered across a restart.
+    pub state: Option<PathBuf>,
     /// Where the agent hands over functions for the kernel engine; /run/downstack/functions.sock by
     /// default.
     pub function_socket: Option<PathBuf>,
@@ -130,7 +133,7 @@ pub struct Subsystem {
 }
 
 /// One disk. It has either `file` or `memory`.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Namespace {
@@ -142,7 +145,7 @@ pub struct Namespace {
     pub size: Option<Size>,
     /// The size of a namespace in memory.
     pub memory: Option<Size>,
-    /// 512, the default, or 4096.
+    /// 512 or 4096. The default is 512, or 4096 for a blank device whose own blocks are that large.
     pub block_size: Option<Size>,
     /// Whether no host may write it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -226,7 +229,12 @@ impl Config {
             *path = source.resolve(path);
         }
         let objects = config.functions.iter_mut().flat_map(|it| &mut it.path);
-        let places = [&mut config.function_socket, &mut config.socket, &mut config.deployed];
+        let places = [
+            &mut config.function_socket,
+            &mut config.socket,
+            &mut config.deployed,
+            &mut config.state,
+        ];
         objects.chain(places.into_iter().flatten()).for_each(|path| *path = source.resolve(path));
         for (index, subsystem) in config.subsystems.iter_mut().enumerate() {
             for (position, host) in subsystem.hosts.iter_mut().enumerate() {
@@ -247,6 +255,11 @@ impl Config {
     /// An error about `key`, such as `subsystem[0].nqn`, that names its file and line.
     pub fn error(&self, key: &str, message: impl fmt::Display) -> ConfigError {
         self.source.error(key, message)
+    }
+
+    /// The file that it was read from, if any.
+    pub fn path(&self) -> Option<&Path> {
+        self.source.path()
     }
 
     /// Where the agent hands functions over.
@@ -299,7 +312,7 @@ impl Namespace {
         self.nsid.unwrap_or(1)
     }
 
-    /// Its block size.
+    /// Its block size, unless that is left to its device.
     pub fn block_bytes(&self) -> u64 {
         self.block_size.map_or(512, |size| size.0)
     }

@@ -19,6 +19,13 @@ pub enum Request {
     Status,
     /// Read the configuration again. Only root and the target's own user may ask that.
     Reload,
+    /// Would a reload of this configuration work, and leave nothing offline? The same users may ask.
+    Check {
+        /// The absolute path of its file.
+        path: PathBuf,
+        /// What the file holds.
+        text: String,
+    },
 }
 
 /// What the target answers.
@@ -26,7 +33,7 @@ pub enum Request {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Response {
-    /// To either request, once it has been carried out.
+    /// To any request, once it has been carried out.
     Status(Status),
     /// Why there is no other answer.
     Error(String),
@@ -45,6 +52,8 @@ pub struct Status {
     pub workers: usize,
     /// Where it listens.
     pub listeners: Vec<SocketAddr>,
+    /// The configured addresses that the machine does not have. They are tried every second.
+    pub absent_listeners: Vec<SocketAddr>,
     /// By subsystem: the NQN of the host of each controller.
     pub controllers: BTreeMap<String, Vec<String>>,
     /// In order of subsystem and NSID.
@@ -70,6 +79,12 @@ pub struct NamespaceStatus {
     pub uuid: uuid::Uuid,
     /// Its size.
     pub bytes: u64,
+    /// Why its disk cannot be served, if it cannot. It is tried every second.
+    pub offline: Option<String>,
+    /// How long its disk has left an operation unanswered, once that is several seconds.
+    pub stalled_seconds: Option<f64>,
+    /// Whether its file is no longer at the configured path, so that a restart would not find it.
+    pub is_moved: bool,
     /// By Read commands and by chains.
     pub read_bytes: u64,
     /// By Write commands.
@@ -145,6 +160,32 @@ impl Status {
     /// Asks the target that listens at `socket`. The error's kind is that of the socket's.
     pub fn ask(socket: &Path) -> io::Result<Self> {
         Request::Status.send(socket)
+    }
+
+    /// A sentence for each thing that is wrong with its disks and listeners.
+    pub fn troubles(&self) -> Vec<String> {
+        let mut troubles = Vec::new();
+        for namespace in &self.namespaces {
+            let name = format!("{}/{}", namespace.subsystem, namespace.nsid);
+            if let Some(why) = &namespace.offline {
+                troubles.push(format!("{name} is offline: {why}"));
+            }
+            if let Some(seconds) = namespace.stalled_seconds {
+                troubles.push(format!("The disk of {name} has not answered for {seconds:.0} s."));
+            }
+            if namespace.is_moved {
+                troubles
+                    .push(format!("The file of {name} was moved, so a restart would not find it."));
+            }
+            if namespace.has_failed_a_flush {
+                troubles.push(format!("A flush of {name} has failed, so data may be lost."));
+            }
+        }
+        for address in &self.absent_listeners {
+            troubles
+                .push(format!("The target cannot listen on {address}, which this machine lacks."));
+        }
+        troubles
     }
 }
 

@@ -6,6 +6,7 @@ use downstack_nvme::controller::Pending;
 use downstack_nvme::discovery;
 use uuid::Uuid;
 
+use super::introduction::Dropped;
 use super::logs::CHANGED_NAMESPACES;
 use crate::controller::View;
 use crate::limits::EVENT_REQUESTS_MAX;
@@ -18,14 +19,16 @@ pub(super) const DISCOVERY_NOTICES: u32 = 1 << 31;
 const NAMESPACE_EVENT: u32 = (CHANGED_NAMESPACES as u32) << 16 | 2;
 const DISCOVERY_EVENT: u32 = (discovery::LOG_PAGE as u32) << 16 | 0xf0 << 8 | 2;
 
-/// All that a host can see of a namespace: its identity, its size and whether it may write.
-type Appearance = (Uuid, u64, bool);
+/// All that a host can see of a namespace: its identity, its size, whether it may write, and
+/// whether the namespace is without its disk.
+type Appearance = (Uuid, u64, bool, bool);
 
 pub(super) struct Events {
     /// Each with its command's ID.
     requests: VecDeque<(Pending, u16)>,
     namespaces: BTreeMap<u32, Appearance>,
     changed_namespaces: BTreeSet<u32>,
+    pub(super) dropped: Dropped,
     /// `None` until the first look.
     discovery_entries: Option<Vec<u8>>,
     discovery_changed: bool,
@@ -37,7 +40,7 @@ fn appearances(view: &View) -> BTreeMap<u32, Appearance> {
     let writable = |read_only: bool| view.grant.write && !read_only;
     view.namespaces
         .iter()
-        .map(|it| (it.nsid, (it.uuid, it.bytes(), writable(it.read_only))))
+        .map(|it| (it.nsid, (it.uuid, it.bytes(), writable(it.read_only), it.disk.is_absent())))
         .collect()
 }
 
@@ -47,6 +50,7 @@ impl Events {
             requests: VecDeque::new(),
             namespaces: appearances(view),
             changed_namespaces: BTreeSet::new(),
+            dropped: Dropped::new(),
             discovery_entries: None,
             discovery_changed: false,
             masked: false,
@@ -72,6 +76,11 @@ impl Events {
         let nsids = old.keys().chain(self.namespaces.keys());
         self.changed_namespaces
             .extend(nsids.filter(|nsid| old.get(nsid) != self.namespaces.get(nsid)));
+    }
+
+    /// Reports a change of this NSID, whatever the host could see of it.
+    pub(super) fn announce(&mut self, nsid: u32) {
+        self.changed_namespaces.insert(nsid);
     }
 
     pub(super) fn see_discovery(&mut self, entries: Vec<u8>) {

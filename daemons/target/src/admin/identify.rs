@@ -14,7 +14,7 @@ use crate::answer::Answer;
 use crate::limits::{
     ERROR_LOG_ENTRIES, EVENT_REQUESTS_MAX, KEEP_ALIVE_GRACE, QUEUE_ENTRIES_MAX, TRANSFER_BYTES_MAX,
 };
-use crate::storage::Namespace;
+use crate::storage::{Geometry, Namespace};
 
 pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 
@@ -36,14 +36,24 @@ const WRITE_CACHE: u8 = 0b111;
 const SGL_SUPPORT: u32 = 1 | 1 << 20 | 1 << 21;
 /// DLFEAT: Write Zeroes may deallocate, and such blocks read as zeros.
 const ZEROES_DEALLOCATE: u8 = 1 << 3 | 1;
+/// NSFEAT: NAWUN and NAWUPF are given; and so are NPWG, NPWA, NPDG, NPDA and NOWS.
+const ATOMIC_SIZES: u8 = 1 << 1;
+const PREFERRED_SIZES: u8 = 1 << 4;
 
 impl Association {
-    pub(super) fn identify(&self, command: &Command, room: usize) -> Answer {
+    pub(super) fn identify(&mut self, command: &Command, room: usize) -> Answer {
+        self.introduce_for_identify(command);
         let (nsid, view) = (command.nsid(), self.controller.view());
         let namespace = view.namespace(nsid);
         let bytes = match (command.dwords()[0] as u8, namespace) {
             (cns::CONTROLLER, _) => self.controller_data().as_bytes().to_vec(),
             _ if self.is_discovery() => return Answer::Error(Status::INVALID_FIELD),
+            // Linux asks for this first. After an error it keeps the disk that it has, and adds none.
+            (cns::DESCRIPTORS, Some(namespace)) if namespace.disk.health.is_offline() => {
+                return Answer::Error(Status::NAMESPACE_NOT_READY);
+            }
+            // Its disk has never been seen. SPDK gives a controller up if this command fails.
+            (cns::NAMESPACE, Some(namespace)) if namespace.bytes() == 0 => Vec::new(),
             (cns::NAMESPACE, Some(namespace)) => {
                 namespace_data(namespace, view.grant.write).as_bytes().to_vec()
             }
@@ -68,7 +78,8 @@ impl Association {
 
     /// NN.
     fn highest_nsid(&self) -> u32 {
-        self.controller.view().namespaces.last().map_or(0, |it| it.nsid).max(NAMESPACES_MAX)
+        let settings = self.controller.subsystem.settings();
+        settings.namespaces.last().map_or(0, |it| it.nsid).max(NAMESPACES_MAX)
     }
 
     fn controller_data(&self) -> identify::Controller {
@@ -119,5 +130,24 @@ fn namespace_data(namespace: &Namespace, may_write: bool) -> identify::Namespace
     data.nsattr = (namespace.read_only || !may_write).into();
     data.nguid = namespace.nguid.into_bytes();
     data.lbaf[0].lbads = namespace.block_bytes.ilog2() as u8;
+    if let Some(file) = namespace.disk.file() {
+        describe_geometry(&mut data, file.geometry(), namespace.block_bytes);
+    }
     data
+}
+
+/// Passes on a device's physical block, optimal size and unit of discard, as nvmet does.
+fn describe_geometry(data: &mut identify::Namespace, geometry: Geometry, block_bytes: u32) {
+    if geometry.physical_block == 0 {
+        return;
+    }
+    // Each field counts blocks from zero.
+    let blocks = |bytes: u32| ((bytes / block_bytes).clamp(1, 1 << 16) - 1) as u16;
+    let physical = blocks(geometry.physical_block).into();
+    data.nsfeat = ATOMIC_SIZES | PREFERRED_SIZES;
+    // Linux takes the smaller of the atomic and the preferred size as the physical block.
+    (data.nawun, data.nawupf, data.npwg, data.npwa) = (physical, physical, physical, physical);
+    let discard = blocks(geometry.discard_granularity).into();
+    (data.npdg, data.npda) = (discard, discard);
+    data.nows = blocks(geometry.optimal_io).into();
 }

@@ -82,6 +82,7 @@ impl Association {
             && command.dwords()[0] & RETAIN_EVENT == 0;
         if clears && matches!(answer, Answer::Data(_)) {
             self.events.clear();
+            self.introduce_for_rescan();
         }
         answer
     }
@@ -151,7 +152,7 @@ impl Association {
             ABORT, EVENT_REQUEST, GET_FEATURES, GET_LOG_PAGE, IDENTIFY, KEEP_ALIVE, SET_FEATURES,
         };
         use wire::opcode::{
-            ENABLE, FIND_FUNCTION, LOAD_FUNCTION, PUSH_DOWN, REGISTER_FILE, RELEASE,
+            CLAIM, ENABLE, FIND_FUNCTION, LOAD_FUNCTION, PUSH_DOWN, REGISTER_FILE, RELEASE,
         };
         const SUPPORTED: u8 = 1;
         const CHANGES_BLOCKS: u8 = 2;
@@ -173,7 +174,11 @@ impl Association {
             SUPPORTED | CHANGES_BLOCKS,
         );
         if self.controller.view().registry.is_some() {
-            set(0, &[ENABLE, LOAD_FUNCTION, RELEASE, REGISTER_FILE, FIND_FUNCTION], SUPPORTED);
+            set(
+                0,
+                &[ENABLE, LOAD_FUNCTION, RELEASE, REGISTER_FILE, FIND_FUNCTION, CLAIM],
+                SUPPORTED,
+            );
             set(1, &[PUSH_DOWN], SUPPORTED);
         }
         log
@@ -203,7 +208,8 @@ impl Association {
 
     /// One entry for each way in which this host can reach a subsystem that it may use.
     pub(super) fn discovery_entries(&self) -> Vec<u8> {
-        let (catalog, local) = (self.shared.catalog(), self.local.ip().to_canonical());
+        let (catalog, local) =
+            (self.shared.catalog(), self.controller.peer.local.ip().to_canonical());
         let mut entries = Vec::new();
         for (index, listener) in catalog.listeners.iter().enumerate() {
             let bound = listener.bound;

@@ -3,11 +3,12 @@
 mod events;
 mod features;
 mod identify;
+mod introduction;
 mod logs;
 mod properties;
 mod vendor;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,8 +48,6 @@ pub(crate) struct Association {
     /// Why the last vendor command was refused.
     refusal: String,
     jobs: JoinSet<Finished>,
-    /// Where the host reached us.
-    local: SocketAddr,
 }
 
 /// Work that was done away from the queue.
@@ -66,7 +65,6 @@ impl Association {
     ) -> Self {
         Self {
             events: Events::new(&controller.view()),
-            local: controller.peer.listener,
             shared,
             controller,
             keep_alive_ms,
@@ -88,8 +86,8 @@ impl Association {
         self.controller.subsystem.nqn.is_discovery()
     }
 
-    pub(crate) async fn serve(mut self, link: &mut Link, local: SocketAddr, from: IpAddr) -> End {
-        (self.local, self.keep_alive) = (local, Timer::start());
+    pub(crate) async fn serve(mut self, link: &mut Link, from: IpAddr) -> End {
+        self.keep_alive = Timer::start();
         let controller = Arc::clone(&self.controller);
         let (host, subsystem, id) =
             (&controller.peer.host, &controller.subsystem.nqn, controller.id);
@@ -167,6 +165,7 @@ impl Association {
             self.events.see_discovery(self.discovery_entries());
         }
         self.events.see_namespaces(&view);
+        self.announce_hidden();
         Ok(())
     }
 

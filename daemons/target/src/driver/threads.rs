@@ -110,6 +110,7 @@ fn perform(disk: Arc<Disk>, op: &mut DiskOp) -> io::Result<()> {
             DiskOp::Zero { range, deallocate } => disk.zero(range.clone(), *deallocate),
             DiskOp::Discard { ranges } => ranges.iter().try_for_each(|it| disk.discard(it.clone())),
         },
+        Backing::Absent(_) => Err(io::Error::other("the disk is offline")),
         Backing::Memory(memory) => {
             match op {
                 DiskOp::Read { offset, buffer } => memory.read_into(*offset, buffer),

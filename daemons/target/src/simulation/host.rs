@@ -158,6 +158,7 @@ pub(super) fn connect(
         host: host.parse().unwrap(),
         host_id: [0; 16],
         listener: ([127, 0, 0, 1], 0).into(),
+        local: ([127, 0, 0, 1], 4420).into(),
     };
     let controller = Arc::new(Controller::new(
         1,

@@ -58,6 +58,7 @@ impl Target {
             nguid: Uuid::nil(),
             whole: FileMap::whole((BLOCKS * BLOCK_BYTES) as u64),
             disk: Arc::new(Disk::new(backing, Uuid::nil(), WORKERS)),
+            audiences: Default::default(),
         };
         let mut settings = config::Subsystem::new("nqn.test:simulated".parse().unwrap());
         settings.serial = Some("1".into());

@@ -1,21 +1,21 @@
 //! A namespace on a file or a block device.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use downstack_control::{Size, target as config};
+use downstack_control::Size;
 use memmap2::MmapMut;
-use rustix::fs::{Access, AtFlags, FallocateFlags, OFlags, StatxFlags};
+use parking_lot::Mutex;
+use rustix::fs::{AtFlags, FallocateFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::ioctl;
-use uuid::Uuid;
 
-use super::identity;
-use crate::limits::LOCK_TIME_MAX;
+use super::device::Geometry;
+use super::health::{Cause, Outage};
 
 const ZEROS_BYTES: u64 = 1 << 20;
 
@@ -27,7 +27,7 @@ pub(crate) enum FileKey {
 }
 
 impl FileKey {
-    fn of(metadata: &Metadata) -> io::Result<Self> {
+    pub(super) fn of(metadata: &Metadata) -> io::Result<Self> {
         match metadata.file_type() {
             kind if kind.is_block_device() => Ok(Self::Device(metadata.rdev())),
             kind if kind.is_file() => {
@@ -38,164 +38,18 @@ impl FileKey {
     }
 }
 
-/// What serving a file as configured would take. Working that out changes nothing.
-#[derive(Debug)]
-pub(crate) struct Plan {
-    pub(crate) path: PathBuf,
-    /// `None` if the file is still to be made.
-    pub(crate) key: Option<FileKey>,
-    /// The size that it will have, in whole blocks.
-    pub(crate) bytes: u64,
-    /// `None` if the file is still to be made or is empty.
-    pub(crate) identity: Option<Uuid>,
-    /// The size that it has.
-    present: u64,
-    block_bytes: u32,
-    read_only: bool,
-}
-
-impl Plan {
-    pub(crate) fn new(path: &Path, namespace: &config::Namespace) -> io::Result<Self> {
-        let refuse = |message: String| Err(io::Error::other(message));
-        let key = match fs::metadata(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => None,
-            found => Some(FileKey::of(&found?)?),
-        };
-        let (mut present, mut identity) = (0, None);
-        if key.is_some() {
-            let mut file = File::open(path)?;
-            present = file.seek(SeekFrom::End(0))?;
-            identity = (present > 0).then(|| identity::of(&file, path)).transpose()?;
-        } else {
-            fs::metadata(folder_of(path))?;
-        }
-        let (block, wanted) =
-            (namespace.block_bytes(), namespace.size.map_or(present, |size| size.0));
-        let (has, asked) = (Size(present), Size(wanted));
-        match key {
-            None if wanted == 0 => {
-                return refuse("it does not exist; give a size to create it".into());
-            }
-            _ if wanted < block => {
-                return refuse(format!("it has {has}, less than one block; give a size"));
-            }
-            _ if wanted < present / block * block => {
-                return refuse(format!(
-                    "it has {has}, and a size of {asked} would cut it short; leave the size out to serve it all"
-                ));
-            }
-            Some(FileKey::Device(_)) if wanted > present => {
-                return refuse(format!(
-                    "it is a block device of {has}, which cannot be grown to {asked}"
-                ));
-            }
-            _ if wanted > present && namespace.read_only => {
-                return refuse(format!("it is read-only, so it cannot be made {asked} long"));
-            }
-            _ if present == 0 && namespace.uuid.or(namespace.nguid).is_some() => {
-                return refuse(
-                    "it is missing or empty but has fixed identifiers, so hosts would resume their \
-                     filesystems on zeros; restore the file, or remove uuid and nguid"
-                        .into(),
-                );
-            }
-            _ => {}
-        }
-        if !namespace.read_only {
-            let written = if key.is_some() { path } else { folder_of(path) };
-            rustix::fs::accessat(rustix::fs::CWD, written, Access::WRITE_OK, AtFlags::EACCESS)?;
-        }
-        let (bytes, read_only) = (wanted / block * block, namespace.read_only);
-        Ok(Self {
-            path: path.into(),
-            key,
-            bytes,
-            identity,
-            present,
-            block_bytes: block as u32,
-            read_only,
-        })
-    }
-
-    /// Leaves the file as it was found. Nothing has been written to what is cut off or removed.
-    pub(crate) fn undo(&self, opened: &FileDisk) -> io::Result<()> {
-        match self.key {
-            None => fs::remove_file(&self.path),
-            Some(FileKey::File { .. }) if self.bytes > self.present => {
-                opened.file.set_len(self.present)
-            }
-            Some(_) => Ok(()),
-        }
-    }
-
-    /// Opens and locks the file, creating it if need be. [`FileDisk::grow`] gives it its size.
-    pub(crate) fn open(&self) -> io::Result<(FileDisk, Uuid)> {
-        let is_device = matches!(self.key, Some(FileKey::Device(_)));
-        let mut options = File::options();
-        options.read(true).write(!self.read_only).create_new(self.key.is_none()).mode(0o600);
-        // On a block device O_EXCL fails if it, or a partition of it, is mounted or otherwise held.
-        options.custom_flags(if is_device { libc::O_EXCL } else { 0 });
-        let file =
-            once_free("it is mounted, or another program holds it", || options.open(&self.path))?;
-        let lock = if self.read_only { File::try_lock_shared } else { File::try_lock };
-        once_free("it is locked: another target is serving it", || Ok(lock(&file)?))?;
-        let key = FileKey::of(&file.metadata()?)?;
-        if self.key.is_some_and(|planned| planned != key) {
-            return Err(io::Error::other("it was replaced while it was being opened"));
-        }
-        if self.identity.is_none() {
-            identity::renew(&file);
-            File::open(folder_of(&self.path))?.sync_all()?;
-        }
-        let direct = direct_alignment(&file, is_device) <= self.block_bytes
-            && rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).is_ok();
-        let identity = identity::of(&file, &self.path)?;
-        Ok((FileDisk { file, key, direct, writable: !self.read_only }, identity))
-    }
-}
-
-/// A target that was killed keeps its files until the kernel has finished its last writes, which
-/// is just what its successor must wait for.
-fn once_free<T>(busy: &str, attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
-    let deadline = Instant::now() + LOCK_TIME_MAX;
-    loop {
-        match attempt() {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::ResourceBusy | ErrorKind::WouldBlock) => {}
-            result => return result,
-        }
-        if Instant::now() >= deadline {
-            return Err(io::Error::other(busy));
-        }
-        std::thread::sleep(LOCK_TIME_MAX / 100);
-    }
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
-}
-
-/// What O_DIRECT needs offsets and lengths to be multiples of.
-fn direct_alignment(file: &File, is_device: bool) -> u32 {
-    const ALWAYS_ENOUGH: u32 = 4096;
-    if is_device {
-        return rustix::fs::ioctl_blksszget(file).unwrap_or(ALWAYS_ENOUGH);
-    }
-    let statx = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok();
-    match statx.filter(|statx| statx.stx_mask & StatxFlags::DIOALIGN.bits() != 0) {
-        Some(statx) if statx.stx_dio_offset_align == 0 => u32::MAX,
-        Some(statx) => statx.stx_dio_offset_align,
-        None => ALWAYS_ENOUGH,
-    }
-}
-
 /// An open, locked file or block device.
 #[derive(Debug)]
 pub(crate) struct FileDisk {
-    file: File,
-    key: FileKey,
-    direct: bool,
-    writable: bool,
+    pub(super) file: File,
+    pub(super) key: FileKey,
+    pub(super) direct: bool,
+    pub(super) writable: bool,
+    pub(super) geometry: Geometry,
+    /// Where the configuration says that it is. A reload follows a rename.
+    pub(super) path: Mutex<PathBuf>,
+    /// The size that hosts have been told. If it has less, something has cut it short.
+    pub(super) served_bytes: AtomicU64,
 }
 
 impl FileDisk {
@@ -214,6 +68,66 @@ impl FileDisk {
 
     pub(crate) fn is_writable(&self) -> bool {
         self.writable
+    }
+
+    pub(crate) fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
+    pub(crate) fn path(&self) -> PathBuf {
+        self.path.lock().clone()
+    }
+
+    /// Notes what the configuration that is about to take effect says of it.
+    pub(crate) fn serve_as(&self, path: &Path, bytes: u64) {
+        *self.path.lock() = path.into();
+        self.served_bytes.store(bytes, Ordering::Release);
+    }
+
+    /// Finds out whether it has been deleted, cut short or pulled. This takes one system call,
+    /// which asks neither a disk nor a file server.
+    pub(super) fn check_descriptor(&self) -> Result<(), Outage> {
+        let served = self.served_bytes.load(Ordering::Acquire);
+        let gone = |error: io::Error| Outage::new(Cause::Gone, format!("it has failed: {error}"));
+        let present = match self.key {
+            FileKey::Device(_) => (&self.file).seek(SeekFrom::End(0)).map_err(gone)?,
+            FileKey::File { .. } => {
+                // Asking for the times too would make Linux update them at the next write.
+                let wanted = StatxFlags::SIZE | StatxFlags::NLINK;
+                let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+                let found = rustix::fs::statx(&self.file, "", flags, wanted)
+                    .map_err(|error| gone(error.into()))?;
+                if found.stx_nlink == 0 {
+                    return Err(Outage::new(Cause::Deleted, "it was deleted or replaced"));
+                }
+                found.stx_size
+            }
+        };
+        match self.key {
+            _ if present >= served => Ok(()),
+            FileKey::Device(_) if present == 0 => {
+                Err(Outage::new(Cause::Gone, "the device has gone"))
+            }
+            _ => {
+                let why = format!("it was cut short from {} to {}", Size(served), Size(present));
+                Err(Outage::new(Cause::CutShort, why))
+            }
+        }
+    }
+
+    /// Finds out whether a restart would serve another file in its place. `Ok(false)` means that
+    /// nothing is at its path, as after a rename that the configuration has not followed yet.
+    pub(super) fn check_path(&self) -> Result<bool, Outage> {
+        if matches!(self.key, FileKey::Device(_)) {
+            return Ok(true);
+        }
+        match std::fs::metadata(self.path()) {
+            Ok(found) if FileKey::of(&found).ok() != Some(self.key) => {
+                Err(Outage::new(Cause::Replaced, "another file has taken its path"))
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            _ => Ok(true),
+        }
     }
 
     /// Makes a file at least `bytes` long.
@@ -264,8 +178,15 @@ impl FileDisk {
     /// A disk that the simulation stands behind. Nothing is ever read from its file.
     #[cfg(test)]
     pub(crate) fn simulated(direct: bool) -> Self {
-        let file = File::open("/dev/null").unwrap();
-        Self { file, key: FileKey::Device(0), direct, writable: true }
+        Self {
+            file: File::open("/dev/null").unwrap(),
+            key: FileKey::Device(0),
+            direct,
+            writable: true,
+            geometry: Geometry::default(),
+            path: Mutex::default(),
+            served_bytes: AtomicU64::new(0),
+        }
     }
 }
 

@@ -5,15 +5,17 @@
 //! and change when the file is made anew. Changing what is hashed here would take disks away from
 //! running hosts.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-use rustix::fs::{XattrFlags, major, minor};
+use rustix::fs::XattrFlags;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
+
+use super::device::Device;
 
 /// Random bytes on a file that the target gave its first size. They tell apart two lives of one
 /// inode, as after `truncate -s 0`.
@@ -28,7 +30,8 @@ pub(crate) fn derive(parts: &[&[u8]]) -> Uuid {
     hash(&[&[machine.trim_ascii()], parts].concat())
 }
 
-fn hash(parts: &[&[u8]]) -> Uuid {
+/// A UUID for `parts` on any machine.
+pub(crate) fn hash(parts: &[&[u8]]) -> Uuid {
     let mut hash = Sha256::new_with_prefix("downstack identity 1");
     for part in parts {
         hash.update((part.len() as u64).to_le_bytes());
@@ -43,37 +46,61 @@ pub(super) fn renew(file: &File) {
     let _ = rustix::fs::fsetxattr(file, ATTRIBUTE, Uuid::new_v4().as_bytes(), XattrFlags::empty());
 }
 
-pub(super) fn of(file: &File, path: &Path) -> io::Result<Uuid> {
-    let metadata = file.metadata()?;
-    if metadata.file_type().is_block_device() {
-        return of_device(metadata.rdev(), path);
-    }
-    // The device's number is left out: it can change at a reboot.
-    let born = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    let mut life = [0; 16];
-    let _ = rustix::fs::fgetxattr(file, ATTRIBUTE, &mut life);
-    let born = born.unwrap_or_default().as_nanos().to_le_bytes();
-    Ok(derive(&[b"file", &metadata.ino().to_le_bytes(), &born, &life]))
+/// What tells one file or device from another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    /// What hosts are told, unless the configuration says.
+    pub(crate) uuid: Uuid,
+    /// What the target knows it by across restarts. Unlike `uuid` it does not depend on
+    /// /etc/machine-id, which a container may get anew, nor on this run of the kernel.
+    pub(crate) anchor: Uuid,
 }
 
-fn of_device(device: u64, path: &Path) -> io::Result<Uuid> {
-    let own = format!("/sys/dev/block/{}:{}", major(device), minor(device));
-    let read = |folder: &str, name: &str| {
-        let text = fs::read_to_string(format!("{folder}/{name}")).ok()?;
-        Some(text.trim().to_owned()).filter(|text| !text.is_empty())
-    };
-    let start = read(&own, "start");
-    let whole = if start.is_some() { format!("{own}/..") } else { own };
-    let behind_loop = || {
-        let path = read(&whole, "loop/backing_file")?;
-        let file = File::open(&path).ok()?;
-        Some(format!("{} {}", of(&file, path.as_ref()).ok()?, read(&whole, "loop/offset")?))
-    };
-    let name = match DEVICE_NAMES.iter().find_map(|name| read(&whole, name)).or_else(behind_loop) {
-        Some(name) => name.into_bytes(),
-        None => std::path::absolute(path)?.into_os_string().into_encoded_bytes(),
-    };
-    Ok(derive(&[b"device", &name, start.unwrap_or_default().as_bytes()]))
+impl Identity {
+    fn of_parts(parts: &[&[u8]]) -> Self {
+        Self { uuid: derive(parts), anchor: hash(parts) }
+    }
+}
+
+/// That of a file or a block device.
+pub(super) fn of(file: &File) -> io::Result<Identity> {
+    let metadata = file.metadata()?;
+    if metadata.file_type().is_block_device() {
+        return Ok(of_device(&Device::numbered(metadata.rdev())));
+    }
+    let mut life = [0; 16];
+    let _ = rustix::fs::fgetxattr(file, ATTRIBUTE, &mut life);
+    Ok(of_inode(&metadata, life))
+}
+
+pub(super) fn of_inode(metadata: &Metadata, life: [u8; 16]) -> Identity {
+    // The device's number is left out: it can change at a reboot.
+    let born = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let born = born.unwrap_or_default().as_nanos().to_le_bytes();
+    Identity::of_parts(&[b"file", &metadata.ino().to_le_bytes(), &born, &life])
+}
+
+fn of_device(device: &Device) -> Identity {
+    let start = device.own("start").unwrap_or_default();
+    let named = |name: &str| Identity::of_parts(&[b"device", name.as_bytes(), start.as_bytes()]);
+    if let Some(name) = DEVICE_NAMES.iter().find_map(|name| device.of_whole(name)) {
+        return named(&name);
+    }
+    let backing = device.of_whole("loop/backing_file").and_then(|path| File::open(path).ok());
+    if let Some(backing) = backing.and_then(|file| of(&file).ok()) {
+        let offset = device.of_whole("loop/offset").unwrap_or_default();
+        let uuid = named(&format!("{} {offset}", backing.uuid)).uuid;
+        return Identity { uuid, anchor: named(&format!("{} {offset}", backing.anchor)).anchor };
+    }
+    // Nothing names this device, and a path such as /dev/vdb passes from one to another. So it is
+    // the same disk only for as long as the kernel knows it under one sequence number.
+    let boot = downstack_control::boot_id().unwrap_or_default();
+    let sequence = device.of_whole("diskseq").unwrap_or_else(|| device.number().to_string());
+    let place = device.place_on_bus().unwrap_or_default();
+    Identity {
+        uuid: derive(&[b"attachment", &boot, sequence.as_bytes(), start.as_bytes()]),
+        anchor: hash(&[b"place", place.as_os_str().as_encoded_bytes(), start.as_bytes()]),
+    }
 }
 
 #[cfg(test)]

@@ -1,9 +1,16 @@
 //! Namespaces and the disks behind them.
 
+mod audience;
+mod device;
 mod file;
+mod health;
 pub(crate) mod identity;
 mod memory;
+mod nvmet;
+mod opening;
 
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,8 +19,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use downstack_chain::{FileMap, wire};
 use uuid::Uuid;
 
-pub(crate) use self::file::{FileDisk, FileKey, Plan};
+pub(crate) use self::audience::{Audience, HostPath};
+pub(crate) use self::device::Geometry;
+pub(crate) use self::file::{FileDisk, FileKey};
+pub(crate) use self::health::{Cause, Health, Outage};
 pub(crate) use self::memory::MemoryDisk;
+pub(crate) use self::opening::{Found, Plan};
+use crate::controller::Peer;
 use crate::meters::{CommandMeter, Counter, Kind};
 
 /// One namespace as the configuration has it now. A change makes a new one over the same disk.
@@ -27,11 +39,18 @@ pub(crate) struct Namespace {
     /// All of it, as the file that a function sees. Its size is the namespace's.
     pub(crate) whole: FileMap,
     pub(crate) disk: Arc<Disk>,
+    /// For each port that serves it. `None` if its NSID has never had another disk there.
+    pub(crate) audiences: BTreeMap<u16, Option<Arc<Audience>>>,
 }
 
 impl Namespace {
     pub(crate) fn bytes(&self) -> u64 {
         self.whole.size()
+    }
+
+    /// The hosts that know this disk where `peer` has connected, if its NSID has had another there.
+    pub(crate) fn audience(&self, peer: &Peer) -> Option<&Arc<Audience>> {
+        self.audiences.get(&peer.local.port())?.as_ref()
     }
 
     /// The bytes of `count` blocks from block `first`, if they are all here.
@@ -47,6 +66,9 @@ impl Namespace {
 pub(crate) enum Backing {
     Memory(MemoryDisk),
     File(FileDisk),
+    /// Stands in for a file or device while its namespace is offline. If a file was deleted while
+    /// it was served, this holds it open, so that the operator can still copy it.
+    Absent(Option<File>),
 }
 
 /// What holds a namespace's bytes.
@@ -59,6 +81,9 @@ pub(crate) struct Disk {
     counters: Box<[Counters]>,
     /// How many writes of closed connections are still on it. No other starts until none is.
     pub(crate) abandoned_writes: AtomicUsize,
+    pub(crate) health: Health,
+    /// Whether a write has ended since the last sync began.
+    has_unsynced_writes: AtomicBool,
     sync_failed: AtomicBool,
     syncing: AtomicBool,
 }
@@ -87,6 +112,8 @@ impl Disk {
             identity,
             counters,
             abandoned_writes: 0.into(),
+            health: Health::default(),
+            has_unsynced_writes: false.into(),
             sync_failed: false.into(),
             syncing: false.into(),
         }
@@ -100,8 +127,17 @@ impl Disk {
     pub(crate) fn file(&self) -> Option<&FileDisk> {
         match &self.backing {
             Backing::File(file) => Some(file),
-            Backing::Memory(_) => None,
+            Backing::Memory(_) | Backing::Absent(_) => None,
         }
+    }
+
+    #[inline]
+    pub(crate) fn is_regular_file(&self) -> bool {
+        self.file().is_some_and(|file| matches!(file.key(), FileKey::File { .. }))
+    }
+
+    pub(crate) fn is_absent(&self) -> bool {
+        matches!(self.backing, Backing::Absent(_))
     }
 
     pub(crate) fn backing_page(&self) -> wire::Backing {
@@ -118,12 +154,13 @@ impl Disk {
         match &self.backing {
             Backing::File(file) => file.grow(bytes),
             Backing::Memory(memory) => memory.grow(bytes),
+            Backing::Absent(_) => Ok(()),
         }
     }
 
     /// Whether a block that has really been discarded reads as zeros.
     pub(crate) fn discards_to_zeros(&self) -> bool {
-        self.file().is_none_or(|file| matches!(file.key(), FileKey::File { .. }))
+        self.file().is_none() || self.is_regular_file()
     }
 
     #[inline]
@@ -139,28 +176,74 @@ impl Disk {
         self.counters.iter().map(|counters| counter(counters).get()).sum()
     }
 
+    /// Takes the disk offline if its file has been deleted, cut short or pulled.
+    pub(crate) fn check_descriptor(&self) {
+        if let Some(file) = self.file()
+            && let Err(outage) = file.check_descriptor()
+        {
+            self.health.go_offline(&file.path(), outage);
+        }
+    }
+
+    /// The same, and also if another file has taken its path. Looking a path up can block.
+    pub(crate) fn check_descriptor_and_path(&self) {
+        self.check_descriptor();
+        let Some(file) = self.file().filter(|_| !self.health.is_offline()) else { return };
+        match file.check_path() {
+            Ok(is_there) => self.health.set_moved(&file.path(), !is_there),
+            Err(outage) => self.health.go_offline(&file.path(), outage),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn note_write(&self) {
+        // Reading first keeps the workers from taking the cache line from each other.
+        if !self.has_unsynced_writes.load(Ordering::Acquire) {
+            self.has_unsynced_writes.store(true, Ordering::Release);
+        }
+    }
+
     /// Asks to start a sync, which must then be ended. Linux reports lost write-back to only one
     /// of the syncs that run together, so those of a buffered file take turns.
     pub(crate) fn try_begin_sync(&self) -> bool {
         let buffered = self.file().is_some_and(|file| !file.is_direct());
-        !buffered || !self.syncing.swap(true, Ordering::Acquire)
+        let may_begin = !buffered || !self.syncing.swap(true, Ordering::Acquire);
+        if may_begin {
+            self.has_unsynced_writes.store(false, Ordering::Release);
+        }
+        may_begin
     }
 
     /// Takes a sync's result and gives the one to report. After a failure Linux may have dropped
     /// the data and would call the next sync a success, so every later one fails too.
     pub(crate) fn end_sync(&self, result: io::Result<()>) -> io::Result<()> {
-        let failed_before = self.sync_failed.fetch_or(result.is_err(), Ordering::AcqRel);
-        self.syncing.store(false, Ordering::Release);
-        match result {
-            Ok(()) if failed_before => {
-                Err(io::Error::other("an earlier flush failed, so data may be lost"))
-            }
-            result => result,
+        match &result {
+            Ok(()) => {}
+            Err(error) if never_ran(error) => self.note_write(),
+            Err(_) => self.sync_failed.store(true, Ordering::Release),
         }
+        self.syncing.store(false, Ordering::Release);
+        result?;
+        if self.has_failed_a_sync() {
+            return Err(io::Error::other("an earlier flush failed, so data may be lost"));
+        }
+        // Data is not safe in a file that a restart would not find.
+        self.check_descriptor_and_path();
+        self.health.outage().map_or(Ok(()), |outage| Err(io::Error::other(outage.reason)))
     }
 
     pub(crate) fn has_failed_a_sync(&self) -> bool {
         self.sync_failed.load(Ordering::Acquire)
+    }
+
+    /// Takes over from `earlier`, if that stood for the same bytes, the knowledge that writes may
+    /// have been lost. A device that is pulled loses what was in its cache.
+    pub(crate) fn inherit_losses(&self, earlier: &Self) {
+        let was_pulled = earlier.health.outage().is_some_and(|outage| outage.cause == Cause::Gone);
+        let lost_cache = was_pulled && earlier.has_unsynced_writes.load(Ordering::Acquire);
+        if earlier.identity == self.identity && (lost_cache || earlier.has_failed_a_sync()) {
+            self.sync_failed.store(true, Ordering::Release);
+        }
     }
 
     /// Syncs on this thread.
@@ -171,6 +254,12 @@ impl Disk {
         }
         self.end_sync(file.file().sync_data())
     }
+}
+
+/// Whether an operation failed before it reached the disk: there was no thread to run it on, or
+/// io_uring cancelled it. Such a failure says nothing about the data.
+pub(crate) fn never_ran(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ECANCELED | libc::EINTR))
 }
 
 #[cfg(test)]
@@ -184,5 +273,15 @@ mod tests {
         assert!(disk.end_sync(Ok(())).is_ok() && !disk.has_failed_a_sync());
         assert!(disk.end_sync(Err(io::ErrorKind::Other.into())).is_err());
         assert!(disk.end_sync(Ok(())).is_err() && disk.has_failed_a_sync());
+    }
+
+    #[test]
+    fn a_sync_that_never_ran_fails_alone() {
+        for errno in [libc::EAGAIN, libc::ECANCELED] {
+            let disk = Disk::new(Backing::File(FileDisk::simulated(false)), Uuid::nil(), 1);
+            assert!(disk.try_begin_sync());
+            assert!(disk.end_sync(Err(io::Error::from_raw_os_error(errno))).is_err());
+            assert!(disk.try_begin_sync() && disk.end_sync(Ok(())).is_ok());
+        }
     }
 }

@@ -10,10 +10,11 @@ use downstack_nvme::{Command, Status};
 
 use super::Context;
 use super::connection::Connection;
+use super::outages::check_before_write;
 use super::task::{Task, Wait};
 use crate::controller::View;
 use crate::driver::{DiskOp, Driver, Token};
-use crate::storage::{Backing, Disk, Namespace};
+use crate::storage::{Backing, Disk, Namespace, never_ran};
 
 /// Write Zeroes: DEAC. Dataset Management: AD.
 const ZEROES_DEALLOCATE: u32 = 1 << 25;
@@ -40,6 +41,9 @@ pub(super) fn check(command: &Command, len: usize, view: &View) -> Result<usize,
     let namespace = &view.namespaces[index];
     if writes && (namespace.read_only || !view.grant.write) {
         return Err(Status::WRITE_PROTECTED);
+    }
+    if namespace.disk.health.is_offline() {
+        return Err(namespace.disk.health.refusal());
     }
     let fits = match opcode {
         nvm::READ | nvm::WRITE => {
@@ -190,7 +194,9 @@ impl Connection {
     /// Starts a write, unless it must wait or may no longer be done.
     #[inline]
     pub(super) fn write_now<D: Driver>(&mut self, mut task: Task, cx: &mut Context<D>) {
-        if let Err(status) = self.recheck(&task) {
+        let checked =
+            self.recheck(&task).and_then(|()| check_before_write(&task.namespace().disk, cx));
+        if let Err(status) = checked {
             self.release(&mut task, cx);
             return self.finish(task, status);
         }
@@ -219,7 +225,7 @@ impl Connection {
     /// Syncs the task's disk. That covers every write that has completed, on any queue.
     pub(super) fn sync<D: Driver>(&mut self, task: Task, cx: &mut Context<D>) {
         let disk = &task.namespace().disk;
-        if matches!(disk.backing, Backing::Memory(_)) {
+        if disk.file().is_none() {
             self.synced(task, cx);
         } else if disk.try_begin_sync() {
             self.start(&task, 0, DiskOp::Sync, cx);
@@ -253,6 +259,9 @@ impl Connection {
         self.end_write(&mut task, cx);
         let disk = &task.namespace().disk;
         let was_sync = matches!(op, DiskOp::Sync);
+        if result.is_ok() && !matches!(op, DiskOp::Sync | DiskOp::Read { .. }) {
+            disk.note_write();
+        }
         let result = if was_sync { disk.end_sync(result) } else { result };
         let status =
             result.map_or_else(|error| failure(&task, &op, &error, cx), |()| Status::SUCCESS);
@@ -304,6 +313,14 @@ pub(super) fn count_write<D>(disk: &Disk, bytes: usize, cx: &Context<D>) {
 #[cold]
 fn failure<D>(task: &Task, op: &DiskOp, error: &io::Error, cx: &Context<D>) -> Status {
     let namespace = task.namespace();
+    if never_ran(error) {
+        return Status::INTERNAL_ERROR;
+    }
+    // A device that has been pulled says that it is full, or that the read is past its end.
+    namespace.disk.check_descriptor();
+    if namespace.disk.health.is_offline() {
+        return namespace.disk.health.refusal();
+    }
     namespace.disk.counters(cx.index).media_errors.add(1);
     let errors = namespace.disk.total(|counters| &counters.media_errors);
     // The 1st, 2nd, 4th and so on, so that a dead disk does not fill the log.

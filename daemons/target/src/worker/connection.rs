@@ -13,6 +13,7 @@ use super::closing::Phase;
 use super::lookahead::Lookahead;
 use super::memory::Memory;
 use super::order::Barrier;
+use super::outages::Outages;
 use super::pushdown::ChainSlot;
 use super::tally::Tally;
 use super::task::{LocalView, Task, Wait};
@@ -56,6 +57,7 @@ pub(super) struct Connection {
     /// The sweeps since one was last answered, or since the first was sent.
     pub(super) sweeps_awaited: u32,
 
+    pub(super) outages: Outages,
     pub(super) tally: Tally,
     pub(super) outbox: Batch,
     pub(super) spare: Batch,
@@ -105,6 +107,7 @@ impl Connection {
             writing: 0,
             awaited_bytes: 0,
             sweeps_awaited: 0,
+            outages: Outages::default(),
             tally: Tally::default(),
             outbox: Batch::default(),
             spare: Batch::default(),
@@ -147,6 +150,7 @@ impl Connection {
             }
             Event::Disk(token, op, result) => {
                 self.disk_ops -= 1;
+                self.end_operation(token.slot.into(), cx.now);
                 self.disk_done(token, op, result, cx);
             }
             Event::Woken => {}
@@ -332,6 +336,7 @@ impl Connection {
         let token =
             Token { connection: self.id, slot: task.pending.slot() as u16, piece: piece as u16 };
         self.disk_ops += 1;
+        self.outages.begin_operation(task.pending.slot(), cx.now);
         cx.driver.start(token, &task.namespace().disk, op);
     }
 
@@ -340,6 +345,9 @@ impl Connection {
     pub(super) fn complete(&mut self, pending: Pending, command: Command, status: Status) {
         if !status.is_success() {
             self.membership.controller.log_error(self.queue.id(), command, status);
+        }
+        if status == Status::INTERNAL_PATH_ERROR {
+            return self.outages.refuse_later(pending);
         }
         self.queue.complete(pending, status, 0, &mut self.outbox.bytes);
     }

@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::budget::Account;
 use super::closing::Phase;
 use super::connection::Connection;
+use super::outages::Outages;
 use super::pushdown::ChainSlot;
 use super::task::Task;
 use super::{Context, Worker};
@@ -50,6 +51,7 @@ impl Connection {
             self.outbox.memory_bytes() + self.spare.memory_bytes() + self.memory.sending_bytes;
         let tables = self.tasks.capacity() * size_of::<Option<Task>>()
             + self.chains.capacity() * size_of::<ChainSlot>()
+            + self.outages.memory_bytes()
             + self.memory.chain_bytes;
         let held = buffers + batches + tables + self.memory.socket_bytes;
         cx.budget.record(&mut self.memory.account, held);
@@ -100,7 +102,8 @@ impl Connection {
     /// Says whether it has been active since the last call or its socket holds something, and
     /// frees its memory if it is idle.
     pub(super) fn release_if_idle<D: Driver>(&mut self, cx: &mut Context<D>) -> bool {
-        let active = std::mem::take(&mut self.active) || self.awaits_data();
+        let active =
+            std::mem::take(&mut self.active) || self.awaits_data() || self.outages.needs_sweeps();
         if !active {
             self.release_unused();
         }
@@ -119,6 +122,7 @@ impl Connection {
         if self.queue.pending() == 0 {
             self.tasks = Vec::new();
             self.chains = Vec::new();
+            self.outages = Outages::default();
             self.memory.chain_bytes = 0;
         }
     }

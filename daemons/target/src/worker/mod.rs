@@ -12,6 +12,7 @@ mod kernel;
 mod lookahead;
 mod memory;
 mod order;
+mod outages;
 mod pieces;
 mod pushdown;
 mod reauthenticate;
@@ -37,6 +38,7 @@ use crate::buffer::Pool;
 use crate::controller::Membership;
 use crate::driver::{Driver, Event};
 use crate::limits::IDLE_TIME;
+use crate::storage::DiskKey;
 
 /// How often a connection looks again when it waits for another worker, or for time to pass.
 const RETRY_TIME: Duration = Duration::from_millis(1);
@@ -75,6 +77,8 @@ struct Context<D> {
     order: WriteOrder,
     /// When this turn began.
     now: Instant,
+    /// The file that was last looked at before a write, and in which turn.
+    last_checked: Option<(DiskKey, Instant)>,
     /// Whether this turn visits only one connection.
     is_alone: bool,
     budget: Budget,
@@ -103,6 +107,7 @@ impl<D: Driver> Worker<D> {
         let context = Context {
             index,
             now: driver.now(),
+            last_checked: None,
             is_alone: false,
             driver,
             pool: Pool::default(),
@@ -231,6 +236,7 @@ impl<D: Driver> Worker<D> {
     /// Closes stalled connections. Releases the buffers of idle ones, and the worker's own once they all are.
     fn sweep(&mut self) {
         self.for_each(|connection, context| connection.close_if_stalled(context));
+        self.for_each(|connection, context| connection.sweep_outages(context));
         let active =
             self.connections.iter_mut().map(|(_, it)| it.release_if_idle(&mut self.context));
         let any_active = active.fold(false, |any, active| any | active);

@@ -313,7 +313,7 @@ pub(super) fn fill(
         Backing::Memory(memory) => pieces.iter().for_each(|piece| {
             memory.read_into(piece.disk_offset, &mut input[piece.input_offset..][..piece.len]);
         }),
-        Backing::File(_) => {
+        Backing::File(_) | Backing::Absent(_) => {
             pieces.iter().zip(blocks.iter().flatten()).for_each(|(piece, blocks)| {
                 piece.copy(namespace.block_bytes, blocks, input);
             })

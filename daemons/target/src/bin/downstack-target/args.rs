@@ -1,13 +1,18 @@
 //! The command line.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{ArgGroup, Parser, ValueEnum};
 use downstack_control::Size;
 use downstack_control::target::{Config, Driver, Listener, Namespace, Subsystem};
 use downstack_nvme::Nqn;
+
+use crate::state::default_state_folder;
+
+/// Holds the place of the NQN until the disk is open. It is never served.
+const UNNAMED: &str = "nqn.2026-12.local.downstack:unnamed";
 
 /// Serves files, block devices and memory over NVMe/TCP, and runs hosts' eBPF functions between reads.
 ///
@@ -30,7 +35,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "PATH", group = "what", conflicts_with_all = ["OneDisk", "check"])]
     #[arg(num_args = 0..=1, default_missing_value = "/sys/kernel/config/nvmet")]
     pub(crate) import_nvmet: Option<PathBuf>,
-    /// Check the configuration and exit, changing nothing
+    /// Check the configuration and exit, changing nothing. If a target is running with it, also
+    /// check that a reload would work
     #[arg(long)]
     pub(crate) check: bool,
     /// Have the target that is running read the configuration again, and fail if it refuses
@@ -54,10 +60,13 @@ struct OneDisk {
     /// Let any host connect. Without it only root and this user may, and only on loopback
     #[arg(long)]
     allow_any_host: bool,
-    /// The subsystem's name
-    #[arg(long, default_value = "nqn.2026-12.local.downstack:disk")]
-    nqn: Nqn,
-    /// 512 or 4096 [default: 512]
+    /// The subsystem's name [default: derived from the disk]
+    #[arg(long)]
+    nqn: Option<Nqn>,
+    /// The folder in which to record the disk [default: ~/.local/state/downstack]
+    #[arg(long, value_name = "FOLDER")]
+    state: Option<PathBuf>,
+    /// 512 or 4096 [default: 512, or 4096 for a blank device with such blocks]
     #[arg(long, value_name = "BYTES")]
     block_size: Option<Size>,
     /// Threads that serve I/O queues [default: half the cores, at most 4]
@@ -87,19 +96,27 @@ impl Args {
         self.config.is_some()
     }
 
+    /// The file of `--config`.
+    pub(crate) fn config_path(&self) -> Option<&Path> {
+        self.config.as_deref()
+    }
+
+    /// Whether the subsystem is to be named after its disk.
+    pub(crate) fn is_unnamed(&self) -> bool {
+        self.config.is_none() && self.one_disk.nqn.is_none()
+    }
+
     /// The configuration as it is now.
     pub(crate) fn config(&self) -> Result<Config> {
         if let Some(path) = &self.config {
-            let mut config = Config::load(path)?;
-            config.deployed.get_or_insert(downstack_control::deployed::DEFAULT_FOLDER.into());
-            return Ok(config);
+            return Ok(with_defaults(Config::load(path)?));
         }
         let flags = &self.one_disk;
         let mut namespace = Namespace::default();
         (namespace.file, namespace.size, namespace.memory) =
             (self.file.clone(), flags.size, self.memory);
         (namespace.block_size, namespace.read_only) = (flags.block_size, flags.read_only);
-        let mut subsystem = Subsystem::new(flags.nqn.clone());
+        let mut subsystem = Subsystem::new(flags.nqn.clone().map_or_else(|| UNNAMED.parse(), Ok)?);
         subsystem.allow_any_host = flags.allow_any_host.then_some(true);
         subsystem.namespaces.push(namespace);
         let mut config = Config::default();
@@ -110,6 +127,18 @@ impl Args {
         });
         config.listeners = flags.listen.iter().copied().map(Listener::new).collect();
         config.subsystems.push(subsystem);
+        config.state.clone_from(&flags.state);
+        // Memory with a derived name is never found again, so it needs no record.
+        if config.state.is_none() && (self.file.is_some() || flags.nqn.is_some()) {
+            config.state = Some(default_state_folder());
+        }
         Ok(config)
     }
+}
+
+/// Fills in what the daemon has defaults for and the library has not.
+pub(crate) fn with_defaults(mut config: Config) -> Config {
+    config.deployed.get_or_insert(downstack_control::deployed::DEFAULT_FOLDER.into());
+    config.state.get_or_insert_with(default_state_folder);
+    config
 }

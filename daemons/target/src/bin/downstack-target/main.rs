@@ -4,6 +4,7 @@ mod args;
 mod metrics;
 mod nvmet;
 mod service;
+mod state;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -46,11 +47,9 @@ fn run(args: &Args) -> Result<()> {
     }
     let config = args.config()?;
     if args.check {
-        Target::check(&config)?;
-        return Ok(writeln!(std::io::stdout(), "the configuration is valid")?);
+        return service::check(args, &config);
     } else if args.reload {
-        service::ask_to_reload(&config)?;
-        return Ok(writeln!(std::io::stdout(), "reloaded the configuration")?);
+        return service::ask_to_reload(&config);
     }
 
     let signals = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -61,13 +60,14 @@ fn run(args: &Args) -> Result<()> {
     // With a handler, a write past RLIMIT_FSIZE fails instead of ending the process.
     let _file_too_large = listen_for(SignalKind::from_raw(libc::SIGXFSZ))?;
 
-    let mut target = Target::start(&config)?;
+    let start = if args.is_unnamed() { Target::start_named_after_disk } else { Target::start };
+    let mut target = start(&config)?;
     tracing::info!("serving with {}", target.driver());
     let (asker, mut reloads) = tokio::sync::mpsc::channel(1);
     let _socket =
         args.is_service().then(|| service::start(&config, &target.monitor(), asker)).transpose()?;
     service::feed_watchdog(target.monitor())?;
-    announce(&target, &config);
+    announce(&target);
     notify::ready(SERVING);
     loop {
         match signals.block_on(async {
@@ -96,7 +96,14 @@ fn run(args: &Args) -> Result<()> {
 /// `first` is the configuration that it started with.
 fn reload(args: &Args, target: &mut Target, first: &Config) -> Result<(), String> {
     notify::reloading();
-    match args.config().and_then(|config| Ok(target.reload(&config).map(|()| config)?)) {
+    let reloaded = args.config().and_then(|mut config| {
+        if args.is_unnamed() {
+            config.subsystems[0].nqn = target.config().subsystems[0].nqn.clone();
+        }
+        target.reload(&config)?;
+        Ok(config)
+    });
+    match reloaded {
         Ok(config) => {
             if (&config.socket, config.metrics) != (&first.socket, first.metrics) {
                 tracing::warn!(
@@ -117,21 +124,12 @@ fn reload(args: &Args, target: &mut Target, first: &Config) -> Result<(), String
 }
 
 /// Prints each namespace's URL, which is also the sign that the target is ready.
-fn announce(target: &Target, config: &Config) {
-    for (listener, bound) in config.listeners_or_default().iter().zip(target.addresses()) {
-        tracing::info!("listening on {bound}");
-        // Whoever waits for a URL may read the log next.
-        downstack_usage::flush_log();
-        for subsystem in config.subsystems.iter().filter(|it| it.is_served_at(listener.address)) {
-            for namespace in &subsystem.namespaces {
-                // A target whose output is closed serves all the same.
-                let _ = writeln!(
-                    std::io::stdout(),
-                    "nvme+tcp://{bound}/{}/{}",
-                    subsystem.nqn,
-                    namespace.nsid()
-                );
-            }
-        }
+fn announce(target: &Target) {
+    target.addresses().iter().for_each(|address| tracing::info!("listening on {address}"));
+    // Whoever waits for a URL may read the log next.
+    downstack_usage::flush_log();
+    for url in target.urls() {
+        // A target whose output is closed serves all the same.
+        let _ = writeln!(std::io::stdout(), "{url}");
     }
 }

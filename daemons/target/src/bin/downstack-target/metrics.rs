@@ -7,11 +7,17 @@ const NANOSECONDS: f64 = 1e9;
 
 type Figures<T, const N: usize> = [(&'static str, &'static str, fn(&T) -> u64); N];
 
-const OF_NAMESPACES: Figures<NamespaceStatus, 5> = [
+const OF_NAMESPACES: Figures<NamespaceStatus, 7> = [
     ("size_bytes", "The size of the namespace.", |it| it.bytes),
     ("read_bytes_total", "Read by commands and by chains.", |it| it.read_bytes),
     ("written_bytes_total", "Written by Write commands.", |it| it.written_bytes),
     ("media_errors_total", "Failures of the disk.", |it| it.media_errors),
+    ("offline", "1 while the disk cannot be served.", |it| it.offline.is_some().into()),
+    (
+        "stalled_seconds",
+        "How long the disk has not answered, once that is several seconds.",
+        |it| it.stalled_seconds.unwrap_or(0.0) as u64,
+    ),
     ("flush_failed", "1 once a flush has failed, after which every one does.", |it| {
         it.has_failed_a_flush.into()
     }),
@@ -32,6 +38,8 @@ pub(crate) fn page(status: &Status) -> String {
         .sample(&[("driver", &status.driver)], status.workers);
     page.family("dropped_log_lines_total", "Lines that standard error had no room for.")
         .sample(&[], downstack_usage::dropped_log_lines());
+    page.family("absent_listeners", "Configured addresses that the machine does not have.")
+        .sample(&[], status.absent_listeners.len());
     page.family("controllers", "Associations of hosts with the subsystem.");
     status
         .controllers
