@@ -10,9 +10,9 @@ use crate::rig::{Figures, Rig, build_programs};
 use crate::shell::Run;
 
 const DEPTH: u32 = 32;
-/// Memory is taken only as it is written, so the namespace can be far larger than any store.
+/// Memory is taken only as it is written, so the namespace can be far larger than the store.
 const ROOM_PER_FILE_BYTE: u64 = 8;
-const ROOM_BYTES_MIN: u64 = 1 << 30;
+const ROOM_BYTES_MIN: u64 = 64 << 20;
 
 const POLICIES: [&str; 6] = ["linux", "mru", "lfu", "s3fifo", "get-scan", "belady"];
 const WORKLOADS: [(&str, &str); 3] = [
@@ -63,10 +63,7 @@ impl Args {
             None => self.keys * 32,
         };
         let programs = self.programs.map_or_else(build_programs, Ok)?;
-        let rig = Rig::start(
-            &programs,
-            (file_bytes * ROOM_PER_FILE_BYTE).next_multiple_of(ROOM_BYTES_MIN).max(ROOM_BYTES_MIN),
-        )?;
+        let rig = Rig::start(&programs, room_for(file_bytes))?;
         println!("1. A target is serving memory with {}, at {}", rig.driver()?, rig.url());
 
         let file = self.file.map_or_else(|| rig.generate(self.keys), Ok)?;
@@ -108,6 +105,14 @@ impl Args {
         }
         compare_policies(&programs)
     }
+}
+
+/// The size of the namespace. The target refuses one that could not fit in the machine's memory.
+fn room_for(file_bytes: u64) -> u64 {
+    let machine = rustix::system::sysinfo();
+    let half_of_memory = machine.totalram * u64::from(machine.mem_unit) / 2;
+    let wanted = (file_bytes * ROOM_PER_FILE_BYTE).min(half_of_memory);
+    (wanted + 1).next_multiple_of(ROOM_BYTES_MIN)
 }
 
 fn compare_policies(programs: &Path) -> Result<()> {
