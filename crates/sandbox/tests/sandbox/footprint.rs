@@ -14,7 +14,7 @@ const AND: u8 = 0x57;
 const LOAD_BYTE: u8 = 0x71;
 
 fn written_len_max(slots: &[Slot]) -> Result<u64, LoadError> {
-    Code::from_instructions(slots.as_flattened()).unwrap().written_len_max()
+    Code::from_instructions(slots.as_flattened())?.written_len_max()
 }
 
 #[test]
