@@ -16,12 +16,13 @@ const KEYS_MAX: usize = 1024;
 /// After more than so many in a row, the lines in messages are miscounted.
 const BLANK_LINES_MAX: u64 = 1 << 20;
 
-/// Whether a text starts as JSON does, with an object or an array of objects.
+/// Whether a text starts as JSON does, with an object or an array of objects, or is mostly objects.
 pub(super) fn is_json(start: &Start<'_>) -> bool {
     let mut bytes = start.bytes.iter().filter(|byte| !byte.is_ascii_whitespace());
     let mut next = || bytes.next().copied();
     let first = next().and_then(|byte| if byte == b'[' { next() } else { Some(byte) });
-    first == Some(b'{') && next() == Some(b'"')
+    let objects = start.lines().filter(|line| line.starts_with(b"{\"")).count();
+    (first == Some(b'{') && next() == Some(b'"')) || objects * 2 > start.lines().count()
 }
 
 /// The same text as CSV. Each row keeps its line's number, and the header comes before the first.
@@ -62,7 +63,7 @@ fn last_key(path: &str) -> &str {
 fn fields(line: &[u8]) -> Result<Vec<(String, String)>, String> {
     let object = serde_json::from_slice(line).map_err(|error| {
         format!(
-            "this is not one whole JSON object (see column {}); `jq -c` puts each object on a line, and `jq -c '.[]'` those of an array",
+            "this is not one whole JSON object (see column {}); `jq -c` puts each object on a line, `jq -c '.[]'` those of an array, and --skip-lines passes over a title",
             error.column()
         )
     })?;

@@ -73,6 +73,12 @@ impl<'a> Row<'a> {
     }
 }
 
+/// A number that is written the one usual way. As ids, `7` and `007` differ.
+#[inline]
+fn canonical_number(id: &[u8]) -> Option<u64> {
+    whole_number(id).filter(|_| id.len() == 1 || id[0] != b'0')
+}
+
 impl<'a> Text<'a> {
     pub(super) fn new(
         start: Start<'a>,
@@ -109,6 +115,9 @@ impl<'a> Text<'a> {
 
     fn next(&mut self, notes: &mut Vec<String>) -> Result<Option<Request>, Error> {
         while self.records.next(&mut self.record).map_err(Error::split)? {
+            if let Some(page) = self.plain_page() {
+                return Ok(Some(Request::page(Key { file: 0, page })));
+            }
             let line = self.record.line;
             if self.inspector.is_request(&self.record, &self.layout, notes)?
                 && let Some(request) = self.request(notes).map_err(|it| Error::line(line, it))?
@@ -117,6 +126,16 @@ impl<'a> Text<'a> {
             }
         }
         self.inspector.finish().map(|()| None)
+    }
+
+    /// The quick way for the commonest row: one more number in a list of numbers.
+    #[inline]
+    fn plain_page(&self) -> Option<u64> {
+        let is_list = self.layout.format == Format::Txt && self.layout.header.is_none();
+        if !(is_list && self.kinds[0] && self.record.len() == 1) {
+            return None;
+        }
+        canonical_number(self.record.field(0))
     }
 
     #[inline]
@@ -217,8 +236,7 @@ impl<'a> Text<'a> {
         self.splitter.request(volume, address, unit, size.map_or(Ok(0), |it| row.length(it))?)
     }
 
-    /// A number stands for itself only if it is written the one usual way, so `7` and `007` differ,
-    /// unless the ids are known to be numbers. Anything else is hashed.
+    /// A number stands for itself, and anything else is hashed.
     #[inline]
     fn object(&mut self, notes: &mut Vec<String>) -> Result<Key, String> {
         let (Row { record, extra }, roles) = (self.row(), &self.layout.roles);
@@ -231,11 +249,7 @@ impl<'a> Text<'a> {
             &joined
         };
         let id = id.trim_ascii();
-        let number = if roles.has_numeric_ids {
-            amount(id)
-        } else {
-            whole_number(id).filter(|_| id.len() == 1 || id[0] != b'0')
-        };
+        let number = if roles.has_numeric_ids { amount(id) } else { canonical_number(id) };
         let kind = usize::from(number.is_none());
         if !self.kinds[kind] && self.kinds[1 - kind] && !id.is_empty() {
             notes.push(format!(

@@ -99,11 +99,13 @@ pub(super) struct Clock {
     unit: Option<TimeUnit>,
     /// The latest time that had no date, with the days that have passed.
     undated: i64,
+    /// In dates such as 01/02/2024, once one has shown it.
+    is_day_first: Option<bool>,
 }
 
 impl Clock {
     pub(super) fn new(unit: Option<TimeUnit>) -> Self {
-        Self { unit, undated: 0 }
+        Self { unit, undated: 0, is_day_first: None }
     }
 
     pub(super) fn seconds(&mut self, time: &[u8], notes: &mut Vec<String>) -> Result<u32, String> {
@@ -121,7 +123,7 @@ impl Clock {
                     format!("say what the time {} counts with --time-unit, {ADVICE}", quoted(time))
                 })?
             }
-            None => dated(&text).or_else(|| self.of_day(&text)).ok_or_else(|| {
+            None => self.dated(&text).or_else(|| self.of_day(&text)).ok_or_else(|| {
                 format!(
                     "{} is not a time such as 1700000000, 2024-01-31 09:30:00 or 09:30:00; choose another column with --time-column, {ADVICE}",
                     quoted(time)
@@ -134,6 +136,31 @@ impl Clock {
                 quoted(time)
             )
         })
+    }
+
+    /// Seconds since 1970, of `2024-01-31T09:30:00Z`, `31/Jan/2024:09:30:00 +0100` and their like.
+    /// 01/02/2024 is read only after a date that shows which number is the month.
+    fn dated(&mut self, text: &str) -> Option<i64> {
+        let mut parts = text.trim_matches(['[', ']']).splitn(3, ['-', '/', '.', ' ']);
+        let (first, second, rest) = (parts.next()?, parts.next()?, parts.next()?);
+        let (last, time) = rest.split_once(['T', ' ', ':', '_']).unwrap_or((rest, "0:0"));
+        let named = MONTHS.iter().position(|it| second.eq_ignore_ascii_case(it));
+        let second: u8 = named.map(|index| index as u8 + 1).or(second.parse().ok())?;
+        let (year, month, day) = match (first.len(), last.len()) {
+            (4, _) => (first, second, last.parse().ok()?),
+            (_, 4) => {
+                let first: u8 = first.parse().ok()?;
+                let has_dots = text.split('.').next()?.len() <= 2;
+                if self.is_day_first.is_none()
+                    && (named.is_some() || has_dots || first.max(second) > 12)
+                {
+                    self.is_day_first = Some(second <= 12);
+                }
+                if self.is_day_first? { (last, second, first) } else { (last, first, second) }
+            }
+            _ => return None,
+        };
+        Some(days_since_1970(year.parse().ok()?, month, day)? * DAY_SECONDS + time_of_day(time)?)
     }
 
     /// A time that is over half a day before the last is on the next day.
@@ -157,26 +184,15 @@ fn count(text: &str) -> Option<u64> {
     Some(number as u64)
 }
 
-/// Seconds since 1970, of `2024-01-31T09:30:00Z` and its like, or of `31/Jan/2024:09:30:00 +0100`.
-/// A date such as 01/02/2024 is refused, since either number could be the month.
-fn dated(text: &str) -> Option<i64> {
-    let mut parts = text.trim_matches(['[', ']']).splitn(3, ['-', '/', '.']);
-    let (first, month, rest) = (parts.next()?, parts.next()?, parts.next()?);
-    let (last, time) = rest.split_once(['T', ' ', ':', '_']).unwrap_or((rest, "0:0"));
-    let (year, month, day) = match MONTHS.iter().position(|it| month.eq_ignore_ascii_case(it)) {
-        Some(index) => (last, index as u8 + 1, first),
-        None => (first, month.parse().ok()?, last),
-    };
-    let year: u16 = year.parse().ok().filter(|_| year.len() == 4)?;
-    let day: u8 = day.parse().ok()?;
+fn days_since_1970(year: u16, month: u8, day: u8) -> Option<i64> {
+    const DAYS_TO_1970: i64 = 719_469;
     if !(1..=12).contains(&month) || !(1..=31).contains(&day) {
         return None;
     }
     // With years that start in March, the leap day comes last.
     let (year, month) = (i64::from(year) - i64::from(month < 3), (i64::from(month) + 9) % 12);
     let days = year * 365 + year / 4 - year / 100 + year / 400 + (153 * month + 2) / 5;
-    const DAYS_TO_1970: i64 = 719_469;
-    Some((days + i64::from(day) - DAYS_TO_1970) * DAY_SECONDS + time_of_day(time)?)
+    Some(days + i64::from(day) - DAYS_TO_1970)
 }
 
 /// Seconds since midnight in UTC, of `9:30`, `09:30:00.25 PM` or `09:30:00+01:00`.

@@ -120,6 +120,7 @@ fn numbers_are_read_as_programs_write_them() {
     ] {
         assert_eq!(pattern("", text), "aba", "{text:?}");
     }
+    refused("", "file,page\n-,number\nx,7\nx,8\n", "line 2 has \"number\" in place of a page");
     for number in ["8192.5", "8.000", "4.096", "1.23457E+11", "-1", "0x", "1f"] {
         refused("", format!("offset,len\n{number},1\n"), "which is not a whole number");
     }

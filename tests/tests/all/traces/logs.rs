@@ -82,6 +82,8 @@ fn json_lines_are_read_as_columns_are() {
     refused("", "{\"key\":1}\n{}\n", "line 2: this object has none");
     refused("", "[\n {\"key\": 1}\n]", "line 1: this is not one whole JSON object");
     refused("", "{\"key\":18446744073709551616}", "write it as a string");
+    refused("", format!("My trace\n{JSON}"), "--skip-lines passes over a title");
+    assert_eq!(pattern("--skip-lines 1", format!("My trace\n{JSON}")), "aba");
     let late = "{\"page\":1}\n".repeat(2000) + "{\"page\":1,\"file\":2}";
     refused("", late, "line 2001: \"file\" is on none of the first lines");
 }
@@ -124,6 +126,10 @@ fn strace_is_followed_through_descriptors_threads_and_forks() {
         , child_tidptr=0x7f) = 8\n[pid     8] read(3, \"\", 4096) = 4096\nhello\n\
         [pid     7] read(3, \"\", 4096) = 4096\n[pid     8] +++ exited with 0 +++\npread64(3, \"\", 1, 0) = 1\n";
     assert_eq!(pattern("", on_stderr), "aba");
+    let late_child = "open(\"/a\", O_RDONLY) = 3\nvfork() = 8\nread(3, \"\", 8192) = 8192\n";
+    assert_eq!(pattern("", late_child), "ab");
+    assert_eq!(pattern("--format txt", late_child), "abc");
+    assert_eq!(pattern("", "1\nsum(x)=2\nsum(x) = 2\n1\n"), "abca");
     let attached = "1 09:30:00.5 pread64(3</a>, \"\", 9, 0) = 9 <0.1>\n\
         2 09:30:01.5 pread64(3</b(>, \"\", 9, 0) = 9\n2 09:30:02.5 read(5<pipe:[7]>, \"\", 9) = 9\n\
         2 09:30:03.5 preadv2(4</a>, [{iov_base=\"\", iov_len=9}], 1, 0, 0) = 9\n";

@@ -7,7 +7,7 @@ use downstack_policy::eviction::Class;
 use downstack_text::{Column, Record, quoted};
 
 pub(super) use self::lengths::Length;
-use super::fields::{Op, class_of, counted_stage};
+use super::fields::{Op, amount, class_of, counted_stage};
 use super::names::{
     self, ACTIONS, CLASSES, DATES, DESCRIPTORS, KEY_SIZES, Names, OPS, TIMES, plain,
 };
@@ -278,7 +278,27 @@ impl Table<'_> {
             class: self.class(options, notes)?,
             time: self.time(options)?,
         };
+        if roles.has_numeric_ids {
+            self.check_no_units_row(target.column())?;
+        }
         Ok(Roles { doubtful: self.doubtful(target, &roles.taken(), options), ..roles })
+    }
+
+    /// A word above the numbers of pages would be taken for one more page.
+    fn check_no_units_row(&self, id: usize) -> Result<(), String> {
+        let is_number = |row: &Record| amount(row.field(id)).is_some();
+        match self.rows {
+            [first, rest @ ..]
+                if rest.len() > 1 && !is_number(first) && rest.iter().all(is_number) =>
+            {
+                Err(format!(
+                    "line {} has {} in place of a page's number; if it is a row of units, remove it",
+                    first.line,
+                    quoted(first.field(id))
+                ))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// A column of blktrace's stages. `D` alone could stand for "delete".

@@ -85,13 +85,15 @@ fn number(word: &str) -> Result<u64, String> {
 
 /// The log that a text looks like, if any.
 pub(super) fn recognise(start: &Start<'_>) -> Option<Format> {
-    let has =
-        |shape: fn(&str) -> bool| start.lines().any(|line| shape(&String::from_utf8_lossy(line)));
+    let count = |shape: fn(&str) -> bool| {
+        start.lines().filter(|line| shape(&String::from_utf8_lossy(line))).count()
+    };
+    let half = start.lines().count().div_ceil(2).max(1);
     match () {
-        () if has(fio::is_header) => Some(Format::Fio),
-        () if has(blkparse::is_event) => Some(Format::Blkparse),
-        () if has(strace::is_call) => Some(Format::Strace),
-        () if has(access_log::is_entry) => Some(Format::AccessLog),
+        () if count(fio::is_header) > 0 => Some(Format::Fio),
+        () if count(blkparse::is_event) > 0 => Some(Format::Blkparse),
+        () if count(strace::is_line) >= half => Some(Format::Strace),
+        () if count(access_log::is_entry) >= half => Some(Format::AccessLog),
         () => None,
     }
 }

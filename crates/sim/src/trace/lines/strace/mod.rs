@@ -12,6 +12,7 @@ use super::{Log, Parser, Start, Transfer, Volume, left_out};
 /// Of those that are alive at once.
 const PROCESSES_MAX: usize = 1 << 17;
 const FORKS: [&str; 4] = ["clone", "clone3", "fork", "vfork"];
+const UNFINISHED: &str = "<unfinished ...>";
 const UNSEEN: [&str; 3] = ["io_submit", "io_uring_enter", "splice"];
 /// A time with a point that is smaller than this is the time since the last line, as with `-r`.
 const EPOCH_SECONDS_MIN: f64 = 1e8;
@@ -21,12 +22,16 @@ struct Process {
     table: Shared<Table>,
     /// The start of a call that has not returned.
     unfinished: Option<String>,
+    /// Whether that call is a fork whose child has been seen.
+    has_child: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Strace {
-    /// Without `-o`, lines name no process while there is only one. It is then here under 0.
     processes: FxHashMap<u32, Process>,
+    /// Without `-o`, lines name no process while there is only one. This is that one, which is 0
+    /// until a line names it.
+    sole: u32,
     /// The start of a line that strace has broken with a message of its own.
     broken: Option<String>,
     /// What each number was last opened as, for threads whose start was not traced.
@@ -41,7 +46,15 @@ pub(super) struct Strace {
     other_lines: u64,
 }
 
-pub(super) fn is_call(line: &str) -> bool {
+/// Whether strace could have printed it.
+pub(super) fn is_line(line: &str) -> bool {
+    let text = split_prefix(line).1;
+    ["<... ", "+++ exited", "--- SIG"].iter().any(|start| text.starts_with(start))
+        || text.ends_with(UNFINISHED)
+        || is_call(line)
+}
+
+fn is_call(line: &str) -> bool {
     Call::of(split_prefix(line).1).is_some()
 }
 
@@ -72,7 +85,7 @@ impl Parser for Strace {
         }
         let (prefix, text) = split_prefix(line);
         let resumed = text.strip_prefix("<... ").and_then(|it| it.split_once(" resumed>"));
-        let unfinished = text.strip_suffix("<unfinished ...>");
+        let unfinished = text.strip_suffix(UNFINISHED);
         let has_ended = text.starts_with("+++ ");
         if resumed.is_none() && unfinished.is_none() && !has_ended && Call::of(text).is_none() {
             self.other_lines += u64::from(!text.starts_with("--- "));
@@ -88,12 +101,20 @@ impl Parser for Strace {
         }
         let process = self.processes.entry(pid).or_default();
         let start = std::mem::replace(&mut process.unfinished, unfinished.map(String::from));
+        let has_child = std::mem::take(&mut process.has_child);
         let whole = start.zip(resumed).map(|(start, (_, end))| start + end);
         let (table, text) = (process.table.clone(), whole.as_deref().unwrap_or(text));
-        match Call::of(text) {
-            Some(call) => self.follow(&table, &call, text, log),
-            None => Ok(()),
+        let Some(call) = Call::of(text) else { return Ok(()) };
+        // One that failed has no number.
+        let Some(result) = Descriptor::of(call.result) else { return Ok(()) };
+        if !FORKS.contains(&call.name) {
+            return self.follow(&table, &call, result, log);
         }
+        let child = result.number as u32;
+        if has_child || self.processes.contains_key(&child) {
+            return Ok(());
+        }
+        self.add_process(child, Process { table: inherited(&table, text), ..Process::default() })
     }
 
     fn remarks(&self) -> Vec<String> {
@@ -110,19 +131,23 @@ impl Parser for Strace {
 impl Strace {
     /// Makes sure that a line's process is known, and gives its key.
     fn admit(&mut self, pid: Option<u32>, is_resuming: bool) -> Result<u32, String> {
-        let only = || self.processes.keys().next().filter(|_| self.processes.len() == 1).copied();
-        let pid = pid.or_else(only).unwrap_or(0);
+        if let (None, 1, Some(&only)) = (pid, self.processes.len(), self.processes.keys().next()) {
+            self.sole = only;
+        }
+        let pid = pid.unwrap_or(self.sole);
         if self.processes.contains_key(&pid) {
             return Ok(pid);
         }
         // A child can make a call before its parent's has returned.
-        let mut children = self.processes.values().filter_map(|parent| {
-            let call = parent.unfinished.as_deref().filter(|_| !is_resuming)?;
-            let table =
-                FORKS.contains(&call.split('(').next()?).then(|| inherited(&parent.table, call))?;
-            Some(Process { table, unfinished: None })
+        let child = self.processes.values_mut().find_map(|parent| {
+            let call =
+                parent.unfinished.as_deref().filter(|_| !is_resuming && !parent.has_child)?;
+            parent.has_child = FORKS.contains(&call.split('(').next()?);
+            let table = parent.has_child.then(|| inherited(&parent.table, call))?;
+            Some(Process { table, ..Process::default() })
         });
-        let process = children.next().or_else(|| self.processes.remove(&0)).unwrap_or_default();
+        let first = || self.processes.remove(&0).inspect(|_| self.sole = pid);
+        let process = child.or_else(first).unwrap_or_default();
         self.add_process(pid, process).map(|()| pid)
     }
 
@@ -151,11 +176,9 @@ impl Strace {
         &mut self,
         table: &Shared<Table>,
         call: &Call<'_>,
-        text: &str,
+        result: Descriptor<'_>,
         log: &mut Log<'_>,
     ) -> Result<(), String> {
-        // One that failed has no number.
-        let Some(result) = Descriptor::of(call.result) else { return Ok(()) };
         let mut transfer = |descriptor, offset: Option<usize>, is_write| {
             let offset = offset.and_then(|at| offset_in(call.argument(at)));
             let Some(descriptor) = call.descriptor(descriptor) else { return Ok(()) };
@@ -180,13 +203,6 @@ impl Strace {
             }
             "mmap" => self.unseen += u64::from(call.descriptor(4).is_some()),
             name if UNSEEN.contains(&name) => self.unseen += 1,
-            name if FORKS.contains(&name) => {
-                let child = result.number as u32;
-                if !self.processes.contains_key(&child) {
-                    let table = inherited(table, text);
-                    self.add_process(child, Process { table, unfinished: None })?;
-                }
-            }
             name => {
                 table.get().follow(call, result);
                 if let Some(open) =
