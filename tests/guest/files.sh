@@ -25,12 +25,12 @@ owner rocksdb fill db --keys 20000
 says 'disk allow pushdown' owner rocksdb check db --keys 20
 says '"mismatches":0,"pushed_down":[0-9]{3},.*"fallbacks":0,' owner rocksdb verify db --keys 300 --json "${secret[@]}"
 says '"pushed_down":[1-9]' owner rocksdb bench db --workload b --seconds 2 --warm-up 0.01 --json "${secret[@]}"
-says '"pushed_down":0,.*secret' owner rocksdb verify db --keys 20 --json
+says '"pushed_down":0,.*secret' refused owner rocksdb verify db --keys 20 --json
 
 step "a copy of the image, under the same names"
 sync
 ask copy
-says '"pushed_down":0,.*another identifier' owner rocksdb verify "nvme+tcp://$HOST_ADDR:4421" db --keys 20 --json "${secret[@]}"
+says '"pushed_down":0,.*another identifier' refused owner rocksdb verify "nvme+tcp://$HOST_ADDR:4421" db --keys 20 --json "${secret[@]}"
 
 step "a lease is broken by force while the process is stopped in mid-request"
 for value in old new; do printf 'the-only-key\t%s\n' $value | owner kv load ./$value -; done

@@ -6,8 +6,9 @@ use std::sync::LazyLock;
 
 use downstack_rocksdb::{Counts, Fallback, Options, Reader};
 
-use crate::ffi::{Failure, Outcome, Text, export, give_any, present, slice};
-use crate::source::{Callbacks, Lent};
+use crate::codes::Code;
+use crate::ffi::{Failure, Outcome, Text, catch, export, give_any, present, slice};
+use crate::source::{CallbacksV1, CallbacksV2, Lent};
 
 type Family = downstack_rocksdb::Family<Lent>;
 type Counter = (CString, Box<dyn Fn(&Counts) -> u64 + Send + Sync>);
@@ -34,6 +35,23 @@ fn message(status: Option<String>) -> String {
     status.unwrap_or_else(|| "Result incomplete".into())
 }
 
+/// Sets the error code, for a call that has no place for a message.
+fn create_family(
+    reader: Option<&Reader>,
+    source: Outcome<Lent>,
+    [name, identity]: [Outcome<&[u8]>; 2],
+) -> Option<Box<Family>> {
+    let created = catch(|| {
+        let mut source = source?;
+        source.name = String::from_utf8_lossy(name?).into();
+        source.identity = Some(String::from_utf8_lossy(identity?).into_owned());
+        source.identity.take_if(|identity| identity.is_empty());
+        Ok(Box::new(present(reader)?.family(source)))
+    });
+    created.as_ref().map_or_else(|error| Code::of(&**error), |_| Code::Ok).set_last();
+    created.ok()
+}
+
 export! {
     extern "C" fn downstack_reader_open(
         folder: Text,
@@ -44,7 +62,9 @@ export! {
         error.attempt(|| Ok(Reader::open(folder.os()?, &options)?.into()))
     }
 
-    extern "C" fn downstack_reader_destroy(_: Option<Box<Reader>>) {}
+    extern "C" fn downstack_reader_destroy(reader: Option<Box<Reader>>) {
+        drop(reader);
+    }
 
     extern "C" fn downstack_reader_settle(reader: Option<&Reader>) {
         reader.into_iter().for_each(Reader::settle);
@@ -56,17 +76,33 @@ export! {
         name_len: usize,
         identity: *const u8,
         identity_len: usize,
-        callbacks: Option<&Callbacks>,
+        callbacks: Option<&CallbacksV1>,
     ) -> Option<Box<Family>> {
-        let mut source = Lent { callbacks: *callbacks?, name: String::new(), identity: None };
-        // SAFETY: the header asks for that many bytes of each.
-        let texts = unsafe { [slice(name, name_len).ok()?, slice(identity, identity_len).ok()?] };
-        let [name, identity] = texts.map(|text| String::from_utf8_lossy(text).into_owned());
-        (source.name, source.identity) = (name, Some(identity).filter(|it| !it.is_empty()));
-        Some(reader?.family(source).into())
+        // SAFETY: the header hands us the context, and asks for that many bytes of each text.
+        unsafe {
+            let source = present(callbacks).and_then(|it| Lent::from_v1(it));
+            create_family(reader, source, [slice(name, name_len), slice(identity, identity_len)])
+        }
     }
 
-    extern "C" fn downstack_family_destroy(_: Option<Box<Family>>) {}
+    unsafe extern "C" fn downstack_family_create_v2(
+        reader: Option<&Reader>,
+        name: *const u8,
+        name_len: usize,
+        identity: *const u8,
+        identity_len: usize,
+        callbacks: Option<&CallbacksV2>,
+    ) -> Option<Box<Family>> {
+        // SAFETY: the header hands us the context, and asks for that many bytes of each text.
+        unsafe {
+            let source = present(callbacks).and_then(|it| Lent::from_v2(it));
+            create_family(reader, source, [slice(name, name_len), slice(identity, identity_len)])
+        }
+    }
+
+    extern "C" fn downstack_family_destroy(family: Option<Box<Family>>) {
+        drop(family);
+    }
 
     unsafe extern "C" fn downstack_family_get(
         family: Option<&Family>,
@@ -77,7 +113,8 @@ export! {
     ) -> *mut c_char {
         // SAFETY: the header asks for `key_len` bytes.
         let key = unsafe { slice(key, key_len) };
-        let value = error.attempt(|| Ok(present(family)?.get(key?).map_err(message)?)).flatten();
+        let failed = |status| Code::Database.error(message(status));
+        let value = error.attempt(|| present(family)?.get(key?).map_err(failed)).flatten();
         if let Some(len) = value_len {
             len.write(value.as_ref().map_or(0, Vec::len));
         }
@@ -93,22 +130,35 @@ export! {
         value_lens: *mut usize,
         errors: *mut *mut c_char,
     ) {
-        let get = || -> Outcome<Vec<_>> {
+        let got = catch(|| {
             // SAFETY: the header asks for `count` keys, each of its length.
             let keys = unsafe {
                 let pairs = slice(keys, count)?.iter().zip(slice(key_lens, count)?);
                 pairs.map(|(&key, &len)| slice(key, len)).collect::<Outcome<Vec<_>>>()?
             };
+            let has_places = !values.is_null() && !value_lens.is_null() && !errors.is_null();
+            present((has_places || count == 0).then_some(()))?;
             Ok(present(family)?.multi_get(&keys))
+        });
+        let (code, results) = match got {
+            Ok(results) if results.iter().any(Result::is_err) => (Code::Database, results),
+            Ok(results) => (Code::Ok, results),
+            Err(why) => (Code::of(&*why), vec![Err(Some(why.to_string())); count]),
         };
-        let results = get().unwrap_or_else(|why| vec![Err(Some(why.to_string())); count]);
+        code.set_last();
         for (index, result) in results.into_iter().enumerate() {
             let value = result.as_ref().ok().and_then(Option::as_ref);
             // SAFETY: the header asks for `count` places in each, and there are as many results.
             unsafe {
-                value_lens.add(index).write(value.map_or(0, Vec::len));
-                values.add(index).write(give_any(value));
-                errors.add(index).write(give_any(result.err().map(message)));
+                if !value_lens.is_null() {
+                    value_lens.add(index).write(value.map_or(0, Vec::len));
+                }
+                if !values.is_null() {
+                    values.add(index).write(give_any(value));
+                }
+                if !errors.is_null() {
+                    errors.add(index).write(give_any(result.err().map(message)));
+                }
             }
         }
     }

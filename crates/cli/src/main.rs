@@ -3,8 +3,6 @@
 //! Results go to standard output, and progress and errors to standard error. The exit status is 0
 //! for success, 1 for a negative answer and 2 for an error.
 
-#![forbid(unsafe_code)]
-
 mod agent;
 mod bench;
 mod connect;

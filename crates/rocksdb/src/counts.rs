@@ -29,13 +29,20 @@ macro_rules! fallbacks {
                     $(Self::$variant => $name,)*
                 }
             }
+
+            /// What it means, as a sentence.
+            pub fn description(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $doc,)*
+                }
+            }
         }
     };
 }
 
 fallbacks! {
-    Options "options" "The column family's options rule pushdown out.",
-    Filesystem "filesystem" "The filesystem, the disk or a table's file does.",
+    Options "options" "The column family's options, or its handle, rule pushdown out.",
+    Filesystem "filesystem" "The filesystem, the disk or a table's file rules pushdown out.",
     Target "target" "The target cannot be reached, or has refused.",
     StaleView "stale_view" "A flush or a compaction has just changed the set of tables.",
     Unregistered "unregistered" "A table's extents are not registered yet.",
@@ -44,19 +51,23 @@ fallbacks! {
     IndexNotCached "index_not_cached" "An index is neither in our cache nor small enough to push down.",
     RangeDeletion "range_deletion" "A range deletion covers the key.",
     TooLarge "too_large" "A block, the key or the number of tables is over its limit.",
-    Format "format" "A block has a compression or a layout that is not implemented.",
+    Format "format" "A block has a compression, such as zlib or bzip2, or a layout that is not implemented.",
     Entry "entry" "The entry is a blob reference, a merge operand or wide columns.",
     Damaged "damaged" "A block does not match its checksum, or is malformed.",
     EmptyValue "empty_value" "The cache gave an empty value, which before RocksDB 9.1 can mean a miss.",
     CacheError "cache_error" "The cache-only read failed.",
     Batch "batch" "Another key of the same `multi_get` fell back.",
+    Folder "folder" "A table that RocksDB lists could not be shown to be a file in the reader's folder.",
+    OpenForWriting "open_for_writing" "Some process has a table open for writing.",
+    Filter "filter" "RocksDB reads fewer blocks, by a filter that is a Ribbon, has only prefixes, or is not in our cache.",
 }
 
 impl Fallback {
     pub(crate) fn of(error: &Error) -> Self {
         match error {
             Error::Obstructed(Obstacle::Changed) => Self::VersionMismatch,
-            Error::Obstructed(Obstacle::Pending | Obstacle::Written) => Self::Unregistered,
+            Error::Obstructed(Obstacle::Pending) => Self::Unregistered,
+            Error::Obstructed(Obstacle::Written) => Self::OpenForWriting,
             Error::Obstructed(Obstacle::Target(_)) => Self::Target,
             Error::Obstructed(_) => Self::Filesystem,
             Error::Failed(sst::TOO_LARGE) | Error::Fault { kind: FaultKind::OutOfFuel, .. } => {

@@ -4,23 +4,25 @@
 //! memtables had nothing for the key. If the super version is still the view's after that, the
 //! view has exactly the tables that the read would have gone on to, and their first entry for the
 //! key was its value at that moment. Tables never change, and their leases keep their blocks.
+//!
+//! `handle.rs` shows that no merge operand is in the way, and `binding.rs` that the files are the
+//! handle's own.
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use downstack_client::files::Obstacle;
 use downstack_client::{Answer, Error, Place, Request};
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
 use crate::counts::{Counters, Way};
 use crate::follower::{Followed, Order};
-use crate::options_file::OptionsFile;
+use crate::handle::Unflushed;
 use crate::plan::{GET, Plan, Value};
 use crate::reader::outside_tokio;
-use crate::standing::{Standing, is_another, is_locked_here};
-use crate::view::View;
+use crate::standing::Standing;
+use crate::view::{Slot, View};
 use crate::{Counts, Fallback, Reader, Source, Tier};
 
 /// How many requests of one `multi_get` are under way at once.
@@ -34,6 +36,7 @@ pub struct Family<S: Source> {
     reader: Reader,
     source: Arc<S>,
     followed: Arc<Followed>,
+    unflushed: Unflushed,
     counters: Counters,
 }
 
@@ -45,30 +48,17 @@ enum Step {
 
 impl<S: Source> Family<S> {
     pub(crate) fn new(reader: Reader, source: S) -> Self {
-        let (shared, source) = (&reader.shared, Arc::new(source));
-        let (name, folder) = (source.name(), &shared.folder);
-        let standing = match (OptionsFile::read(folder), shared.filesystem.as_async().obstacle()) {
-            (_, Some(Obstacle::Unsupported(why))) => Standing::never(Fallback::Filesystem, why),
-            _ if source.identity().is_some_and(|identity| is_another(folder, &identity)) => {
-                Standing::never(Fallback::Options, "the folder is another database's")
-            }
-            _ if !shared.options.read_only && !is_locked_here(folder) => Standing::never(
-                Fallback::Options,
-                "this process does not have that folder's database open for writing; \
-                 if it is open read-only, and is no secondary, set read_only",
-            ),
-            (Ok(file), _) => Standing::default().after(&file, &name),
-            (Err(why), _) => Standing::unknown(why),
-        };
+        let (standing, unflushed) = Standing::of(&reader.shared, &source);
+        let source = Arc::new(source);
         let followed = Arc::new(Followed {
-            name,
+            name: source.name(),
             standing: Arc::new(standing).into(),
             view: Default::default(),
             is_stale: true.into(),
             source: Mutex::new(Some(source.clone())),
         });
         drop(reader.orders.send(Order::Follow(Arc::downgrade(&followed))));
-        Self { reader, source, followed, counters: Counters::default() }
+        Self { reader, source, followed, unflushed, counters: Counters::default() }
     }
 
     /// What RocksDB's `Get` would return.
@@ -112,16 +102,14 @@ impl<S: Source> Family<S> {
         if let Some(obstacle) = self.reader.shared.filesystem.as_async().obstacle() {
             return Some(obstacle.to_string());
         }
-        let (view, mut first) = (self.followed.view.load(), None);
-        for slot in view.slots() {
-            let why = match &slot.table {
-                Some(Ok(table)) => table.file.obstacle()?.to_string(),
-                Some(Err(why)) => why.to_string(),
-                None => "too many tables are open".into(),
-            };
-            first = first.or(Some(format!("no table can be used; {}: {why}", slot.listed.name)));
-        }
-        first
+        let view = self.followed.view.load();
+        let all: Option<Vec<String>> = view.slots().map(Slot::obstacle).collect();
+        all?.first().map(|first| format!("no table can be used; {first}"))
+    }
+
+    /// The name of each table whose gets now fall back, and why they do.
+    pub fn unusable_tables(&self) -> Vec<String> {
+        self.followed.view.load().slots().filter_map(Slot::obstacle).collect()
     }
 
     /// How its gets have been answered so far.
@@ -143,7 +131,7 @@ impl<S: Source> Family<S> {
 
     fn try_get(&self, key: &[u8], use_page_cache: bool) -> Result<(Value, Way), Fallback> {
         let view = self.followed.view.load();
-        if let Step::Done(value) = Self::step_after(self.source.get(key, Tier::Cache))? {
+        if let Step::Done(value) = self.step_after(key, self.source.get(key, Tier::Cache))? {
             return Ok((value, Way::Cached));
         }
         self.check(&view)?;
@@ -165,7 +153,8 @@ impl<S: Source> Family<S> {
         if cached.len() != keys.len() {
             return vec![Err(Fallback::CacheError); keys.len()];
         }
-        let steps: Vec<_> = cached.into_iter().map(Self::step_after).collect();
+        let steps: Vec<_> =
+            keys.iter().zip(cached).map(|(key, it)| self.step_after(key, it)).collect();
         let go_on = match &steps {
             steps if steps.iter().any(Result::is_err) => Err(Fallback::Batch),
             steps if steps.iter().any(|step| matches!(step, Ok(Step::OnDisk))) => self.check(&view),
@@ -205,12 +194,13 @@ impl<S: Source> Family<S> {
     }
 
     #[inline]
-    fn step_after(cached: Result<Value, S::Error>) -> Result<Step, Fallback> {
+    fn step_after(&self, key: &[u8], cached: Result<Value, S::Error>) -> Result<Step, Fallback> {
         match cached {
             Ok(Some(value)) if value.is_empty() => Err(Fallback::EmptyValue),
             Ok(value) => Ok(Step::Done(value)),
-            Err(error) if S::is_incomplete(&error) => Ok(Step::OnDisk),
-            Err(_) => Err(Fallback::CacheError),
+            Err(error) if !S::is_incomplete(&error) => Err(Fallback::CacheError),
+            Err(_) if self.unflushed.may_have(key) => Err(Fallback::Entry),
+            Err(_) => Ok(Step::OnDisk),
         }
     }
 

@@ -9,12 +9,14 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 
+use crate::binding::{Binding, Claim, Doubt};
 use crate::cache::Cache;
+use crate::folder::{DESCRIPTORS, Folder};
 use crate::options_file::OptionsFile;
 use crate::reader::Shared;
 use crate::standing::Standing;
 use crate::view::View;
-use crate::{LiveTable, Source};
+use crate::{LiveTable, Source, Tier};
 
 /// How often an idle database is looked at, so that the tables that it has deleted are let go.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
@@ -49,6 +51,10 @@ pub(crate) trait Listing: Send + Sync {
     fn version(&self) -> Option<u64>;
     /// The super version, and the tables under it.
     fn list(&self) -> Option<(u64, Vec<LiveTable>)>;
+    /// Has RocksDB open a table, which with a limit on open files it may not have done yet.
+    fn touch(&self, tables: &[LiveTable]);
+    /// The files in `folder` of `tables`, which were listed under `version`.
+    fn bind(&self, folder: &Folder, version: u64, tables: &[LiveTable]) -> Result<Binding, Doubt>;
 }
 
 impl<S: Source> Listing for S {
@@ -62,11 +68,23 @@ impl<S: Source> Listing for S {
             (self.super_version()? == version).then_some((version, tables))
         })
     }
+
+    fn touch(&self, tables: &[LiveTable]) {
+        if let Some(newest) = tables.first() {
+            drop(self.get(&newest.smallest, Tier::All));
+        }
+    }
+
+    fn bind(&self, folder: &Folder, version: u64, tables: &[LiveTable]) -> Result<Binding, Doubt> {
+        let (family, identity) = (self.name(), self.identity());
+        let binding =
+            Binding::new(folder, &Claim { family: &family, identity: identity.as_deref(), tables });
+        if self.super_version() == Some(version) { binding } else { Err(Doubt::Changed) }
+    }
 }
 
 /// How many tables may be open, of which `open` are.
 pub(crate) fn room_for_tables(open: usize) -> usize {
-    const DESCRIPTORS: &str = "/proc/self/fd";
     // From Linux 6.2 its size is their number.
     let used = fs::metadata(DESCRIPTORS).map(|it| it.len()).ok().filter(|&count| count > 0);
     let used = used.or_else(|| Some(fs::read_dir(DESCRIPTORS).ok()?.count() as u64));
@@ -145,7 +163,8 @@ impl Follower {
                 || Some((view.version?, view.slots().map(|it| it.listed.clone()).collect()));
             let is_due = view.room != share || (is_thorough && view.has_gaps());
             if let Some((version, tables)) = listing.or_else(|| is_due.then(again)?) {
-                let next = view.next(version, tables, (filesystem.as_async(), folder), share);
+                let bind = |tables: &[LiveTable]| family.bind(folder, &view, version, tables);
+                let next = view.next(version, tables, filesystem.as_async(), bind, share);
                 family.view.store(Arc::new(next));
             }
         }
@@ -155,14 +174,14 @@ impl Follower {
 
     /// A column family may have been made since, or another process may have reopened the database.
     fn review_options(&mut self, families: &[Arc<Followed>]) {
-        let changed = fs::metadata(&self.shared.folder).and_then(|it| it.modified());
+        let changed = fs::metadata(self.shared.folder.path()).and_then(|it| it.modified());
         // The folder's time is coarse.
         let is_new = changed.map_or(true, |time| time + REVIEW_INTERVAL >= self.options_read);
         if !is_new && !families.iter().any(|family| family.standing.load().is_provisional) {
             return;
         }
         let now = SystemTime::now();
-        let Ok(file) = OptionsFile::read(&self.shared.folder) else { return };
+        let Ok(file) = OptionsFile::read(self.shared.folder.path()) else { return };
         self.options_read = now;
         for family in families {
             family.standing.store(Arc::new(family.standing.load().after(&file, &family.name)));
@@ -174,6 +193,22 @@ impl Follower {
 }
 
 impl Followed {
+    /// The files of `tables`, which are to follow those of `view`.
+    fn bind(
+        &self,
+        folder: &Folder,
+        view: &View,
+        version: u64,
+        tables: &[LiveTable],
+    ) -> Result<Binding, Doubt> {
+        let source = self.source.lock();
+        let source = source.as_ref().ok_or(Doubt::Changed)?;
+        if view.open_tables().next().is_none() {
+            source.touch(tables);
+        }
+        source.bind(folder, version, tables)
+    }
+
     /// Its tables, if they are no longer those of `view`.
     fn list(&self, view: &View, is_thorough: bool) -> Option<(u64, Vec<LiveTable>)> {
         let is_asked = self.is_stale.swap(false, Ordering::SeqCst) || is_thorough;

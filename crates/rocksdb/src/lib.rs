@@ -19,11 +19,14 @@
 //!
 //! `examples/rust` has a [`Source`] for the `rocksdb` crate, and docs/rocksdb.md the method.
 
+mod binding;
 mod cache;
 mod counts;
 mod family;
+mod folder;
 mod follower;
 mod format;
+mod handle;
 #[doc(hidden)]
 pub mod library;
 mod options_file;

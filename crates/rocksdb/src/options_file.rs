@@ -1,7 +1,6 @@
-//! The database's OPTIONS file. A handle reveals neither a merge operator nor a TTL wrapper, and
-//! old tables say nothing of one that was added later, so only this can.
+//! The database's OPTIONS file, which has the options of the last process that wrote it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
@@ -20,6 +19,38 @@ pub(crate) const BYTEWISE: &str = "leveldb.BytewiseComparator";
 /// From this release a cache-only read reports a table that is not open as a miss.
 const BOUNDED_FILES_SINCE: (u32, u32) = (9, 1);
 
+/// The merge operator that `ldb` sets in a database that has none, whenever it opens it for writing.
+const LDB_OPERATOR: [&str; 2] = ["id=StringAppendOperator", "delimiter=\\:"];
+
+/// How the stored values differ from those that the application reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Values {
+    /// They are the same.
+    Plain,
+    /// RocksDB's TTL wrapper ends each with the time of its write.
+    Timestamped,
+    /// Its compaction filter has the name of the TTL wrapper's, and may be the application's own.
+    Unknown,
+}
+
+/// The parts of an option that names an object: `Name`, or `{id=Name;field=value;}`.
+fn fields(value: &str) -> Vec<&str> {
+    let parts = value.trim_matches(['{', '}']).split(';').map(str::trim);
+    parts.filter(|part| !part.is_empty()).collect()
+}
+
+/// The name of the object that an option names, if it names one.
+fn object_name(value: &str) -> Option<&str> {
+    let fields = fields(value);
+    let name = fields.iter().find_map(|it| it.strip_prefix("id=")).or(fields.first().copied());
+    name.filter(|name| !name.is_empty() && *name != "nullptr")
+}
+
+fn is_ttl_filter(value: &str) -> bool {
+    let names = ["TtlCompactionFilterFactory", "TtlCompactionFilter", "Delete By TTL"];
+    object_name(value).is_some_and(|name| names.contains(&name))
+}
+
 type Section = HashMap<String, String>;
 
 /// The parts of the file that matter here.
@@ -35,7 +66,7 @@ impl OptionsFile {
     pub(crate) fn read(folder: &Path) -> Result<Self, String> {
         let mut attempts = 1;
         loop {
-            match newest(folder) {
+            match text_of(folder, 0) {
                 Ok(Some(text)) => return Self::parse(&text),
                 Ok(None) => return Err("the folder has no OPTIONS file of RocksDB's".into()),
                 Err(error)
@@ -47,6 +78,11 @@ impl OptionsFile {
                 Err(error) => return Err(format!("the OPTIONS file cannot be read: {error}")),
             }
         }
+    }
+
+    /// The one before the newest, which RocksDB also keeps.
+    pub(crate) fn previous(folder: &Path) -> Option<Self> {
+        Self::parse(&text_of(folder, 1).ok()??).ok()
     }
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -99,6 +135,48 @@ impl OptionsFile {
         self.database.get("use_direct_reads").is_some_and(|value| value == "true")
     }
 
+    /// Where the logs are, if that is set.
+    pub(crate) fn wal_dir(&self) -> Option<String> {
+        self.database.get("wal_dir").filter(|it| !it.is_empty()).map(|it| unescape(it))
+    }
+
+    fn option(&self, family: &str, name: &str) -> &str {
+        let own = self.families.iter().find(|(known, _)| known == family);
+        own.and_then(|(_, own)| own.get(name)).map_or("", String::as_str)
+    }
+
+    pub(crate) fn values(&self, family: &str) -> Values {
+        let filters = ["compaction_filter", "compaction_filter_factory"];
+        let filter = filters.iter().map(|it| self.option(family, it)).find(|it| is_ttl_filter(it));
+        match filter {
+            None => Values::Plain,
+            Some(it) if fields(it).iter().any(|it| it.starts_with("ttl=")) => Values::Timestamped,
+            Some(_) => Values::Unknown,
+        }
+    }
+
+    /// Whether its merge operator is the one that `ldb` leaves behind.
+    pub(crate) fn has_ldb_operator(&self, family: &str) -> bool {
+        fields(self.option(family, "merge_operator")) == LDB_OPERATOR
+    }
+
+    /// Whether its merge operator is one of RocksDB's own. An application's is given by a name
+    /// alone, which may be any, and from which RocksDB could make another operator.
+    pub(crate) fn has_builtin_operator(&self, family: &str) -> bool {
+        match fields(self.option(family, "merge_operator"))[..] {
+            ["UInt64AddOperator"] => true,
+            ["id=StringAppendOperator" | "id=StringAppendTESTOperator", delimiter] => {
+                delimiter.starts_with("delimiter=") && !self.has_ldb_operator(family)
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether it keeps flushed memtables, as a database of optimistic transactions does.
+    pub(crate) fn keeps_history(&self, family: &str) -> bool {
+        !["", "0"].contains(&self.option(family, "max_write_buffer_size_to_maintain"))
+    }
+
     /// Each option that rules pushdown out for `family`, and why. One that is missing, and that
     /// every release writes, counts too.
     pub(crate) fn obstacles(&self, family: &str) -> Vec<(&'static str, String)> {
@@ -109,7 +187,7 @@ impl OptionsFile {
         let mut numbers = self.release().unwrap_or_default().split('.').map(|it| it.parse().ok());
         let release = numbers.next().flatten().zip(numbers.next().flatten());
         let allows_bounded_files = release.is_some_and(|it| it >= BOUNDED_FILES_SINCE);
-        let is_no_wrapper = |name: &str| !name.contains("Ttl") && !name.contains("BlobIndex");
+        let is_no_wrapper = |name: &str| !is_ttl_filter(name) && !name.contains("BlobIndex");
         const WRAPPER: &str = "a TTL or BlobDB wrapper changes what is stored";
 
         let mut found = Vec::new();
@@ -127,10 +205,11 @@ impl OptionsFile {
                 None => found.push((name, format!("the OPTIONS file does not give {name}"))),
             };
         demand("comparator", None, &|it| it == BYTEWISE, "only the bytewise order is implemented");
+        // The handle is asked as well, so an operator that `ldb` may have left is no risk.
         demand(
             "merge_operator",
             None,
-            &|it| it == "nullptr",
+            &|it| object_name(it).is_none() || self.has_ldb_operator(family),
             "a memtable may hold part of a value",
         );
         demand(
@@ -142,6 +221,7 @@ impl OptionsFile {
         demand("compaction_filter", None, &is_no_wrapper, WRAPPER);
         demand("compaction_filter_factory", None, &is_no_wrapper, WRAPPER);
         let (off, is_off) = (Some("false"), |value: &str| value == "false");
+        demand("allow_2pc", off, &is_off, "a transaction database may store uncommitted writes");
         demand("unordered_write", off, &is_off, "writes become visible out of order");
         demand("enable_blob_direct_write", off, &is_off, "a memtable may refer to a blob");
         demand(
@@ -154,15 +234,15 @@ impl OptionsFile {
     }
 }
 
-fn newest(folder: &Path) -> io::Result<Option<String>> {
-    let mut newest = None;
+/// The text of the OPTIONS file that has `newer` after it.
+fn text_of(folder: &Path, newer: usize) -> io::Result<Option<String>> {
+    let mut files = BTreeSet::new();
     for entry in fs::read_dir(folder)? {
         let name = entry?.file_name().to_string_lossy().into_owned();
         let number = name.strip_prefix("OPTIONS-").map(|rest| rest.trim_end_matches(UNFINISHED));
-        newest =
-            newest.max(number.and_then(|it| it.parse::<u64>().ok()).map(|number| (number, name)));
+        files.extend(number.and_then(|it| it.parse::<u64>().ok()).map(|number| (number, name)));
     }
-    let Some((_, name)) = newest else { return Ok(None) };
+    let Some((_, name)) = files.into_iter().nth_back(newer) else { return Ok(None) };
     // Old releases open a database all the same, and leave the file of an earlier run in place.
     if name.ends_with(UNFINISHED) {
         return Err(io::Error::new(
@@ -218,6 +298,7 @@ mod tests {
             in_the_way(&[("Mine", "TtlCompactionFilterFactory")]),
             ["compaction_filter_factory"]
         );
+        assert_eq!(in_the_way(&[("Mine", "MyTtlFilter")]), [""; 0]);
         assert_eq!(in_the_way(&[("=-1", "=20")]), ["max_open_files"]);
         assert_eq!(in_the_way(&[("=-1", "=20"), ("7.8.3", "10.0.1")]), [""; 0]);
         assert_eq!(in_the_way(&[("=-1", "=-1\nunordered_write=true")]), ["unordered_write"]);

@@ -52,14 +52,20 @@ impl<'a> Plan<'a> {
         if key.len() > sst::KEY_BYTES_MAX {
             return Err(Fallback::TooLarge);
         }
-        let hashes = KeyHashes::new(key);
+        let (hashes, mut has_guessed) = (KeyHashes::new(key), false);
         for slot in view.candidates(key) {
-            let table = slot.open().ok_or(Fallback::Table)?;
+            let table = slot.open().ok_or_else(|| slot.fallback())?;
             table.uses.fetch_add(1, Relaxed);
             if table.may_delete(key) {
                 return Err(Fallback::RangeDeletion);
             }
-            let Some((block, height)) = first_block(table, key, &hashes)? else { continue };
+            let Some(Start { block, height, is_guess }) = start_in(table, key, &hashes)? else {
+                continue;
+            };
+            // RocksDB would skip most such tables, and so make one read where we would make many.
+            if std::mem::replace(&mut has_guessed, is_guess) {
+                return Err(Fallback::Filter);
+            }
             if block.len() > BLOCK_BYTES_MAX || self.probes.len() == PROBES_MAX {
                 return Err(Fallback::TooLarge);
             }
@@ -105,21 +111,32 @@ impl<'a> Plan<'a> {
     }
 }
 
-/// The block of `table` to start from, and its height. `None` if the table lacks the key.
+/// Where the search of one table starts.
+struct Start {
+    block: Handle,
+    height: u8,
+    /// Whether the table has a filter that could not be consulted.
+    is_guess: bool,
+}
+
+/// `None` if `table` lacks the key.
 #[inline]
-fn first_block(
-    table: &Table,
-    key: &[u8],
-    hashes: &KeyHashes<'_>,
-) -> Result<Option<(Handle, u8)>, Fallback> {
-    match &*table.guide.load() {
-        Some(guide) if guide.filter.as_ref().is_some_and(|it| !it.may_contain(hashes)) => Ok(None),
-        Some(guide) => Ok(guide.index.find(key).map(|block| (block, 0))),
-        None if table.layout.top_index_bytes > BLOCK_BYTES_MAX.into() => {
-            Err(Fallback::IndexNotCached)
+fn start_in(table: &Table, key: &[u8], hashes: &KeyHashes<'_>) -> Result<Option<Start>, Fallback> {
+    let layout = &table.layout;
+    let guide = table.guide.load();
+    let Some(guide) = &*guide else {
+        if layout.top_index_bytes > BLOCK_BYTES_MAX.into() {
+            return Err(Fallback::IndexNotCached);
         }
-        None => Ok(Some((table.layout.index, table.layout.index_height))),
+        let (block, height) = (layout.index, layout.index_height);
+        return Ok(Some(Start { block, height, is_guess: layout.has_filter }));
+    };
+    let may_contain = guide.filter.as_ref().and_then(|filter| filter.may_contain(hashes));
+    if may_contain == Some(false) {
+        return Ok(None);
     }
+    let is_guess = layout.has_filter && may_contain.is_none();
+    Ok(guide.index.find(key).map(|block| Start { block, height: 0, is_guess }))
 }
 
 pub(crate) fn query(key: &[u8], probes: &[Probe]) -> Vec<u8> {

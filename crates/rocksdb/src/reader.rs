@@ -10,6 +10,7 @@ use downstack_client::blocking::Filesystem;
 use downstack_client::files::AttachOptions;
 use downstack_client::{Error, Place, Traffic, threads};
 
+use crate::folder::Folder;
 use crate::follower::{Follower, Order, TABLES_MAX};
 use crate::{Family, Source};
 
@@ -30,8 +31,7 @@ pub struct Options {
     /// back. 16,384 by default, which is also the most. Whatever this is, tables are closed while
     /// less than a quarter of the process's descriptors are free.
     pub tables_max: usize,
-    /// Says that the database was opened read-only, and not as a secondary. Otherwise this process
-    /// must have it open for writing, or nothing is pushed down.
+    /// Has no effect: the handle is asked whether it is read-only.
     pub read_only: bool,
     /// How many of a get's blocks are read together, from 1 to 8. More wait less for the disk, and
     /// read blocks in vain when an early table has the key. 4 by default.
@@ -80,7 +80,9 @@ pub struct Reader {
 }
 
 pub(crate) struct Shared {
-    pub(crate) folder: PathBuf,
+    pub(crate) folder: Folder,
+    /// The path that the folder was opened by.
+    path: PathBuf,
     pub(crate) options: Options,
     pub(crate) filesystem: Filesystem,
     pub(crate) cache_used: AtomicU64,
@@ -97,7 +99,8 @@ pub(crate) fn outside_tokio<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 }
 
 impl Reader {
-    /// Prepares to read the database that this process has open in `folder`.
+    /// Prepares to read the database that this process has open in `folder`. The reader stays with
+    /// that folder if it is renamed, or a link to it is moved.
     ///
     /// It fails only if `folder` cannot be read or an option is invalid. Where pushdown is not possible every get
     /// goes to RocksDB, and [`Family::obstacle`] says why.
@@ -105,9 +108,9 @@ impl Reader {
         options.check()?;
         let folder = folder.as_ref();
         let failed = |cause| Error::File { path: folder.into(), cause: Arc::new(cause) };
-        std::fs::read_dir(folder).map_err(failed)?;
         let shared = Arc::new(Shared {
-            folder: std::path::absolute(folder).map_err(failed)?,
+            folder: Folder::open(folder).map_err(failed)?,
+            path: folder.into(),
             options: options.clone(),
             filesystem: outside_tokio(|| Filesystem::attach(folder, &options.attach))?,
             cache_used: 0.into(),
@@ -146,6 +149,6 @@ impl Reader {
 
 impl fmt::Debug for Reader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Reader({})", self.shared.folder.display())
+        write!(f, "Reader({})", self.shared.path.display())
     }
 }

@@ -26,8 +26,7 @@ pub struct LiveTable {
 
 /// One column family of an open database.
 ///
-/// [`Source::super_version`] and [`Source::tables`] are also called from a background thread, until
-/// the [`crate::Family`] is dropped.
+/// Its methods are also called from a background thread, until the [`crate::Family`] is dropped.
 pub trait Source: Send + Sync + 'static {
     /// RocksDB's status.
     type Error;
@@ -35,8 +34,24 @@ pub trait Source: Send + Sync + 'static {
     /// The column family's name.
     fn name(&self) -> String;
 
-    /// `GetDbIdentity`, if it can be had. With it, a folder that is another database's is noticed.
+    /// `GetDbIdentity`, if it can be had. It tells apart open databases whose tables all have
+    /// the same names and sizes, for which pushdown would otherwise stand aside.
     fn identity(&self) -> Option<String> {
+        None
+    }
+
+    /// The status, as text, of a `Merge` of an empty key and value whose write options have both
+    /// `sync` and `disableWAL`. RocksDB always refuses that, so nothing is written. Its reason shows
+    /// whether the handle has a merge operator, and whether it is read-only or a secondary.
+    ///
+    /// With `None`, nothing is pushed down.
+    fn try_merge(&self) -> Option<String> {
+        None
+    }
+
+    /// Every key of an iterator with `read_tier` set to `kMemtableTier` and `total_order_seek`.
+    /// Only a read-only handle is asked, once, and with `None` nothing is pushed down for it.
+    fn unflushed_keys(&self) -> Option<Vec<Vec<u8>>> {
         None
     }
 

@@ -1,14 +1,11 @@
 //! Whether a column family may be pushed down at all.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use downstack_client::files::Obstacle;
 
-use crate::Fallback;
+use crate::handle::{Handle, Unflushed};
 use crate::options_file::{OptionsFile, UNLISTED};
-
-/// RocksDB's own identifiers have 36 bytes.
-const IDENTITY_BYTES_MAX: u64 = 4096;
+use crate::reader::Shared;
+use crate::{Fallback, Source};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Standing {
@@ -21,13 +18,34 @@ pub(crate) struct Standing {
 }
 
 impl Standing {
-    pub(crate) fn never(reason: Fallback, why: impl Into<String>) -> Self {
-        Self { ruled_out: Some((reason, why.into())), ..Self::default() }
-    }
-
-    /// Until an OPTIONS file has been read.
-    pub(crate) fn unknown(why: String) -> Self {
-        Self { is_provisional: true, ..Self::never(Fallback::Options, why) }
+    /// That of a new family, and the keys whose tables must not be searched.
+    pub(crate) fn of(shared: &Shared, source: &impl Source) -> (Self, Unflushed) {
+        let never = |reason, why: String| {
+            (Self { ruled_out: Some((reason, why)), ..Self::default() }, Unflushed::default())
+        };
+        if let Some(Obstacle::Unsupported(why)) = shared.filesystem.as_async().obstacle() {
+            return never(Fallback::Filesystem, why);
+        }
+        let folder = &shared.folder;
+        if source.identity().is_some_and(|it| folder.has_identity(&it) == Some(false)) {
+            return never(Fallback::Folder, "the folder is another database's".into());
+        }
+        let standing = match OptionsFile::read(folder.path()) {
+            Ok(file) => Self::default().after(&file, &source.name()),
+            Err(why) => Self { is_provisional: true, ..never(Fallback::Options, why).0 },
+        };
+        if standing.ruled_out.is_some() && !standing.is_provisional {
+            return (standing, Unflushed::default());
+        }
+        match Handle::of(source) {
+            Err(why) => never(Fallback::Options, why),
+            Ok(Handle::ReadOnly(unflushed)) => (standing, unflushed),
+            Ok(Handle::Writer) if folder.is_locked_here() => (standing, Unflushed::default()),
+            Ok(Handle::Writer) => never(
+                Fallback::Folder,
+                "the handle is open for writing, and the folder's database is not".into(),
+            ),
+        }
     }
 
     /// After a look at `file`. What has once been in the way stays so, since the open database may
@@ -45,24 +63,4 @@ impl Standing {
             },
         }
     }
-}
-
-/// Whether this process has the database in `folder` open for writing. The lock's file is never
-/// opened here, since closing it would release RocksDB's lock.
-pub(crate) fn is_locked_here(folder: &Path) -> bool {
-    let identity = |path: &Path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
-    let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    // Only those of that name are looked at, so that no other filesystem is disturbed.
-    let mut locks = descriptors
-        .map(|it| it.path())
-        .filter(|it| fs::read_link(it).is_ok_and(|to| to.ends_with("LOCK")));
-    identity(&folder.join("LOCK")).is_some_and(|lock| locks.any(|it| identity(&it) == Some(lock)))
-}
-
-/// Whether the database in `folder` says that it has another identity. It need not say.
-pub(crate) fn is_another(folder: &Path, identity: &str) -> bool {
-    let path = folder.join("IDENTITY");
-    let is_small =
-        fs::metadata(&path).is_ok_and(|it| it.is_file() && it.len() <= IDENTITY_BYTES_MAX);
-    is_small && fs::read_to_string(path).is_ok_and(|text| text.trim() != identity.trim())
 }

@@ -1,7 +1,6 @@
 //! One table file, open.
 
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -9,6 +8,7 @@ use arc_swap::ArcSwapOption;
 use downstack_client::files::{Filesystem, OpenFile};
 
 use crate::LiveTable;
+use crate::binding::Binding;
 use crate::format::{Filter, Index, Layout, Unusable, entries, user_key};
 
 /// A table whose range deletions take more than this is treated as covered by one.
@@ -36,17 +36,10 @@ pub(crate) struct Guide {
 impl Table {
     pub(crate) fn open(
         filesystem: &Filesystem,
-        folder: &Path,
+        binding: &Binding,
         listed: &LiveTable,
     ) -> Result<Self, Unusable> {
-        let name = listed.name.trim_start_matches('/');
-        if name.contains('/') {
-            return Err(Unusable::Unsupported("a place outside the database's folder"));
-        }
-        let file = filesystem.open(folder.join(name))?;
-        if file.metadata()?.len() != listed.size {
-            return Err(Unusable::Damaged("its size is not the one that RocksDB lists"));
-        }
+        let file = filesystem.open(binding.pin(listed)?.path())?;
         let layout = Layout::read(&file, listed.size)?;
         let deleted = match layout.range_deletions {
             None => Some(Vec::new()),

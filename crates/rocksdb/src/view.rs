@@ -1,14 +1,15 @@
 //! A column family's tables under one super version.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use downstack_client::files::Filesystem;
 
-use crate::LiveTable;
+use crate::binding::{Binding, Doubt};
 use crate::format::Unusable;
 use crate::table::Table;
+use crate::{Fallback, LiveTable};
 
 /// It never changes. While RocksDB's super version is `version`, these are all its tables.
 #[derive(Default)]
@@ -33,29 +34,61 @@ impl Slot {
     pub(crate) fn open(&self) -> Option<&Arc<Table>> {
         self.table.as_ref()?.as_ref().ok()
     }
+
+    /// What a get that needs this table is counted under, if it is not open.
+    pub(crate) fn fallback(&self) -> Fallback {
+        match self.table {
+            Some(Err(Unusable::Unbound(_) | Unusable::Elsewhere)) => Fallback::Folder,
+            _ => Fallback::Table,
+        }
+    }
+
+    /// Its name and why it is not open, if it is not.
+    pub(crate) fn why_closed(&self) -> Option<String> {
+        let why = match &self.table {
+            Some(table) => table.as_ref().err()?.to_string(),
+            None => "too many tables are open; raise `ulimit -n` or tables_max".into(),
+        };
+        Some(format!("{}: {why}", self.listed.name))
+    }
+
+    /// The same, also for a table that is open and cannot now be read by the target.
+    pub(crate) fn obstacle(&self) -> Option<String> {
+        match self.open() {
+            Some(table) => Some(format!("{}: {}", self.listed.name, table.file.obstacle()?)),
+            None => self.why_closed(),
+        }
+    }
 }
 
 impl View {
     /// The view that follows this one, with at most `room` tables open: the newest, since the
-    /// most gets pass through them. It shares the tables that both have.
+    /// most gets pass through them. It shares the tables that both have, and calls `bind` only if
+    /// there are others to open.
     pub(crate) fn next(
         &self,
         version: u64,
         mut tables: Vec<LiveTable>,
-        (filesystem, folder): (&Filesystem, &Path),
+        filesystem: &Filesystem,
+        bind: impl FnOnce(&[LiveTable]) -> Result<Binding, Doubt>,
         room: usize,
     ) -> Self {
         let known: HashMap<_, _> = self.slots().map(|it| (&it.listed.name, &it.table)).collect();
         tables.sort_by_key(|listed| listed.level);
         let (mut runs, mut left) = (Vec::<Vec<Slot>>::new(), room);
-        for listed in tables {
+        let binding = LazyCell::new(|| bind(&tables));
+        let open = |listed| match &*binding {
+            Ok(binding) => Table::open(filesystem, binding, listed).map(Arc::new),
+            Err(doubt) => Err(Unusable::Unbound(doubt.to_string())),
+        };
+        for listed in &tables {
             let table = (left > 0).then(|| match known.get(&listed.name) {
-                Some(Some(Err(Unusable::Unreadable(_))) | None) | None => {
-                    Table::open(filesystem, folder, &listed).map(Arc::new)
+                Some(Some(table)) if !table.as_ref().is_err_and(Unusable::may_pass) => {
+                    table.clone()
                 }
-                Some(Some(table)) => table.clone(),
+                _ => open(listed),
             });
-            let slot = Slot { listed, table };
+            let slot = Slot { listed: listed.clone(), table };
             left -= usize::from(slot.open().is_some());
             let continues = |run: &&mut Vec<Slot>| {
                 run.last().is_some_and(|Slot { listed: last, .. }| {
@@ -81,7 +114,7 @@ impl View {
 
     /// Whether listing the same tables again could open more of them.
     pub(crate) fn has_gaps(&self) -> bool {
-        self.slots().any(|slot| matches!(slot.table, Some(Err(Unusable::Unreadable(_)))))
+        self.slots().any(|slot| matches!(&slot.table, Some(Err(why)) if why.may_pass()))
     }
 
     /// The tables whose range has `key`, in the order in which RocksDB searches them.

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use downstack_rocksdb::{LiveTable, Source, Tier};
-use rocksdb::{ColumnFamily, DB, Error, ErrorKind, ReadOptions, ReadTier, properties};
+use rocksdb::{
+    ColumnFamily, DB, Error, ErrorKind, IteratorMode, ReadOptions, ReadTier, WriteOptions,
+    properties,
+};
 
 /// The column family must not be dropped while this is in use.
 pub struct Column {
@@ -48,6 +51,26 @@ impl Source for Column {
 
     fn name(&self) -> String {
         self.name.clone()
+    }
+
+    fn identity(&self) -> Option<String> {
+        String::from_utf8(self.db.get_db_identity().ok()?).ok()
+    }
+
+    fn try_merge(&self) -> Option<String> {
+        // RocksDB refuses every write that has both.
+        let mut refused = WriteOptions::default();
+        refused.set_sync(true);
+        refused.disable_wal(true);
+        self.db.merge_cf_opt(self.handle(), b"", b"", &refused).err().map(Error::into_string)
+    }
+
+    fn unflushed_keys(&self) -> Option<Vec<Vec<u8>>> {
+        let mut options = ReadOptions::default();
+        options.set_read_tier(ReadTier::Memtable);
+        options.set_total_order_seek(true);
+        let rows = self.db.iterator_cf_opt(self.handle(), options, IteratorMode::Start);
+        rows.map(|row| Some(row.ok()?.0.into_vec())).collect()
     }
 
     fn get(&self, key: &[u8], tier: Tier) -> Result<Option<Vec<u8>>, Error> {

@@ -7,6 +7,7 @@
 #define DOWNSTACK_ROCKSDB_H
 
 #include <downstack.h>
+#include <downstack/source.h>
 #include <rocksdb/c.h>
 #include <stdlib.h>
 #include <string.h>
@@ -140,6 +141,41 @@ static inline int downstack_rocksdb_tables_(void *context, downstack_tables_t *t
     return 0;
 }
 
+static inline void downstack_rocksdb_try_merge_(void *context, downstack_results_t *results) {
+    const downstack_rocksdb_ *self = (const downstack_rocksdb_ *)context;
+    rocksdb_writeoptions_t *refused = rocksdb_writeoptions_create();
+    char *error = NULL;
+    rocksdb_writeoptions_set_sync(refused, 1);
+    rocksdb_writeoptions_disable_WAL(refused, 1);
+    if (self->handle)
+        rocksdb_merge_cf(self->db, refused, self->handle, "", 0, "", 0, &error);
+    else
+        rocksdb_merge(self->db, refused, "", 0, "", 0, &error);
+    downstack_rocksdb_add_(results, NULL, 0, error);
+    rocksdb_writeoptions_destroy(refused);
+}
+
+static inline void downstack_rocksdb_unflushed_(void *context, downstack_results_t *results) {
+    enum { memtable_tier = 3 };
+    const downstack_rocksdb_ *self = (const downstack_rocksdb_ *)context;
+    rocksdb_readoptions_t *reads = rocksdb_readoptions_create();
+    rocksdb_iterator_t *rows;
+    char *error = NULL;
+    rocksdb_readoptions_set_read_tier(reads, memtable_tier);
+    rocksdb_readoptions_set_total_order_seek(reads, 1);
+    rows = self->handle ? rocksdb_create_iterator_cf(self->db, reads, self->handle)
+                        : rocksdb_create_iterator(self->db, reads);
+    for (rocksdb_iter_seek_to_first(rows); rocksdb_iter_valid(rows); rocksdb_iter_next(rows)) {
+        size_t len = 0;
+        const char *key = rocksdb_iter_key(rows, &len);
+        downstack_results_add_value(results, len ? key : "", len);
+    }
+    rocksdb_iter_get_error(rows, &error);
+    if (error) downstack_rocksdb_add_(results, NULL, 0, error);
+    rocksdb_iter_destroy(rows);
+    rocksdb_readoptions_destroy(reads);
+}
+
 static inline void downstack_rocksdb_destroy_(void *context) {
     downstack_rocksdb_ *self = (downstack_rocksdb_ *)context;
     rocksdb_readoptions_destroy(self->reads[0]);
@@ -151,19 +187,22 @@ static inline downstack_family_t *downstack_rocksdb_family(const downstack_reade
                                                            rocksdb_t *db,
                                                            rocksdb_column_family_handle_t *handle) {
     downstack_rocksdb_ *self = db ? (downstack_rocksdb_ *)malloc(sizeof(downstack_rocksdb_)) : NULL;
-    downstack_source_v1_t source = {self, downstack_rocksdb_get_, downstack_rocksdb_version_,
-                                    downstack_rocksdb_tables_, downstack_rocksdb_destroy_};
+    downstack_source_v2_t source = {{self, downstack_rocksdb_get_, downstack_rocksdb_version_,
+                                     downstack_rocksdb_tables_, downstack_rocksdb_destroy_},
+                                    downstack_rocksdb_try_merge_,
+                                    downstack_rocksdb_unflushed_};
     downstack_family_t *family;
     size_t len = sizeof "default" - 1, identity_len = 0;
     char *name, *identity;
-    if (!self) return NULL;
+    /* This fails, and sets the error code. */
+    if (!self) return downstack_family_create_v2(reader, NULL, 0, NULL, 0, NULL);
     self->db = db;
     self->handle = handle;
     self->reads[0] = rocksdb_readoptions_create();
     self->reads[1] = downstack_rocksdb_cache_only_();
     name = handle ? rocksdb_column_family_handle_get_name(handle, &len) : NULL;
     identity = rocksdb_get_db_identity ? rocksdb_get_db_identity(db, &identity_len) : NULL;
-    family = downstack_family_create_v1(reader, handle ? name : "default", len, identity,
+    family = downstack_family_create_v2(reader, handle ? name : "default", len, identity,
                                         identity_len, &source);
     rocksdb_free(identity);
     rocksdb_free(name);

@@ -7,6 +7,7 @@
 #define DOWNSTACK_ROCKSDB_HPP
 
 #include <downstack.h>
+#include <downstack/source.h>
 #include <rocksdb/db.h>
 #include <rocksdb/metadata.h>
 
@@ -32,7 +33,7 @@ struct Release {
 template <typename T>
 using Owned = std::unique_ptr<T, Release>;
 
-// The callbacks of a downstack_source_v1_t.
+// The callbacks of a downstack_source_v2_t.
 struct Source {
     db::DB *database;
     db::ColumnFamilyHandle *handle;
@@ -94,6 +95,16 @@ struct Source {
         return 0;
     }
 
+    static void TryMerge(void *context, downstack_results_t *results) noexcept {
+        const auto &self = *static_cast<const Source *>(context);
+        db::WriteOptions refused;
+        refused.sync = refused.disableWAL = true;
+        Add(results, self.database->Merge(refused, self.handle, db::Slice(), db::Slice()), {});
+    }
+
+    // Family has seen that there is no merge operator, so no key has an operand.
+    static void ListUnflushed(void *, downstack_results_t *) noexcept {}
+
     static void Destroy(void *context) noexcept { delete static_cast<Source *>(context); }
 };
 
@@ -137,16 +148,22 @@ class Family {
         : database_(reader.database_), handle_(handle ? handle : database_->DefaultColumnFamily()) {
         using detail::Source;
         if (database_->GetRootDB() != database_) {
-            ruled_out_ = "the database is wrapped, as for TTL, transactions or BlobDB";
+            ruled_out_ = "the database is wrapped, as for TTL, transactions or BlobDB; "
+                         "for optimistic transactions, give the reader GetBaseDB()";
         } else if (database_->GetOptions(handle_).merge_operator) {
             ruled_out_ = "it has a merge_operator";
         } else {
-            const downstack_source_v1_t source = {new Source{database_, handle_}, Source::Get,
-                                                  Source::SuperVersion, Source::ListTables,
-                                                  Source::Destroy};
+            const downstack_source_v2_t source = {
+                {new Source{database_, handle_}, Source::Get, Source::SuperVersion,
+                 Source::ListTables, Source::Destroy},
+                Source::TryMerge,
+                Source::ListUnflushed};
             const std::string &name = handle_->GetName();
-            raw_.reset(downstack_family_create_v1(reader.raw_.get(), name.data(), name.size(), "", 0,
-                                                  &source));
+            std::string identity;
+            if (!database_->GetDbIdentity(identity).ok()) identity.clear();
+            raw_.reset(downstack_family_create_v2(reader.raw_.get(), name.data(), name.size(),
+                                                  identity.data(), identity.size(), &source));
+            if (!raw_) ruled_out_ = "libdownstack failed internally";
         }
     }
 

@@ -18,7 +18,7 @@ use super::{LOOK, Place, Subject, Ways};
 use crate::Verdict;
 use crate::bench::LATENCY_NANOS_MAX;
 use crate::connect::seconds;
-use crate::output::Output;
+use crate::output::{Output, note};
 
 /// Of a database that `fill` did not make, this many keys are read.
 const SAMPLE_KEYS: usize = 1 << 18;
@@ -139,8 +139,8 @@ impl Args {
 
         let write = self.workload.writes() > 0.0;
         let rows = rows_of(&place, &self.family, write)?;
-        let access =
-            Access { write, direct: !self.buffered, cache_bytes: self.block_cache.0 as usize };
+        let cache_bytes = self.block_cache.0 as usize;
+        let access = Access { write, direct: !self.buffered, cache_bytes, fill_cache: true };
         let column = place.column(&self.family, access)?;
         let ours = (way != Way::Rocksdb).then(|| place.read(column.clone())).transpose()?;
         if let Some(why) = ours.as_ref().and_then(|(_, family)| family.obstacle()) {
@@ -163,6 +163,9 @@ impl Args {
         let report = Report::new(self.depth, ops, &latency, before, read_meters());
         if write {
             run.rows.mark(&run.column)?;
+        }
+        if let Some((_, family)) = &ours {
+            super::explain_fallbacks(family).iter().for_each(note);
         }
         output.result(&report, &report)?;
         Ok(Verdict::Yes)

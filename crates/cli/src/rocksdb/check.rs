@@ -3,14 +3,15 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::Result;
-use downstack_rocksdb::library::Library;
-use downstack_rocksdb::survey::{Survey, filesystem_obstacle};
+use anyhow::{Context, Result};
+use downstack_rocksdb::library::Column;
+use downstack_rocksdb::survey::{FamilyOptions, Survey, filesystem_obstacle};
+use downstack_rocksdb::{Fallback, Source};
 use downstack_text::quoted;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::{Engine, LOOK, in_brackets, reasons};
+use super::{Engine, LOOK, describe, mostly_falls_back, reasons};
 use crate::Verdict;
 use crate::output::Output;
 
@@ -34,18 +35,18 @@ struct Report {
     rocksdb_version: Option<String>,
     /// Why the filesystem that it is now on rules pushdown out.
     filesystem_obstacle: Option<String>,
-    column_families: Vec<Column>,
+    column_families: Vec<FamilyReport>,
 }
 
 #[derive(Serialize)]
-struct Column {
+struct FamilyReport {
     name: String,
     eligible: bool,
     obstacles: Vec<InTheWay>,
+    /// What the files cannot show, and only the application's author knows.
+    conditions: Vec<&'static str>,
     #[serde(flatten)]
     estimate: Option<Estimate>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    no_estimate: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -62,7 +63,9 @@ struct Estimate {
     keys_tried: usize,
     /// Of the gets that do not fall back.
     reads_per_get: f64,
-    /// Over all gets.
+    /// Of RocksDB's own gets of all the keys.
+    rocksdb_reads_per_get: f64,
+    /// Against RocksDB's own, over all gets.
     round_trips_saved: f64,
     fallbacks: u64,
     fallbacks_by_reason: Map<String, Value>,
@@ -71,53 +74,82 @@ struct Estimate {
 impl Args {
     pub(super) fn run(self, output: Output) -> Result<Verdict> {
         let eligibility = super::eligibility(&self.folder)?;
-        let library = self.engine.load().map_err(|error| error.to_string());
-        let column = |(name, obstacles): (String, Vec<_>)| {
-            let estimate = obstacles.is_empty().then(|| {
-                self.estimate(library.clone()?, &name).map_err(|error| format!("{error:#}"))
-            });
-            Column {
-                name,
-                eligible: obstacles.is_empty(),
-                obstacles: obstacles
-                    .into_iter()
-                    .map(|(option, reason)| InTheWay { option, reason })
-                    .collect(),
-                no_estimate: estimate.as_ref().and_then(|it| it.as_ref().err().cloned()),
-                estimate: estimate.and_then(Result::ok),
-            }
-        };
+        let families = eligibility.families.into_iter().map(|options| self.examine(options));
         let report = Report {
             rocksdb_version: eligibility.release,
             filesystem_obstacle: filesystem_obstacle(&self.folder)?,
-            column_families: eligibility.families.into_iter().map(column).collect(),
+            column_families: families.collect::<Result<_>>()?,
         };
         output.result(&report, &report)?;
-        Ok(if report.column_families.iter().all(|it| it.eligible) {
-            Verdict::Yes
-        } else {
-            Verdict::No
-        })
+        let has_passed = report.filesystem_obstacle.is_none()
+            && report.column_families.iter().all(|family| family.eligible);
+        Ok(if has_passed { Verdict::Yes } else { Verdict::No })
     }
 
-    fn estimate(&self, library: &'static Library, family: &str) -> Result<Estimate> {
-        let survey = Survey::new(&self.folder, &super::open(library, &self.folder, family, LOOK)?)?;
-        let unusable =
-            || survey.tables().filter_map(|(name, why)| Some(format!("{name}: {}", why?)));
-        let outcomes = survey.blocks_read(&survey.sample_keys(self.keys as usize, 0));
+    fn examine(&self, options: FamilyOptions) -> Result<FamilyReport> {
+        let FamilyOptions { name, obstacles, .. } = options;
+        let obstacles = obstacles.into_iter().map(|(option, reason)| InTheWay { option, reason });
+        let mut report = FamilyReport {
+            name,
+            eligible: false,
+            obstacles: obstacles.collect(),
+            conditions: Vec::new(),
+            estimate: None,
+        };
+        if !report.obstacles.is_empty() {
+            return Ok(report);
+        }
+        let column = super::open(self.engine.load()?, &self.folder, &report.name, LOOK)?;
+        let survey = Survey::new(&self.folder, &column)?;
+        // Here every merge is refused, so a memtable that has one cannot be listed.
+        if survey.has_merges() || column.unflushed_keys().is_none() {
+            let reason = "it holds merge operands, so its application has a merge operator".into();
+            report.obstacles.push(InTheWay { option: "merge_operator", reason });
+            return Ok(report);
+        }
+        if options.has_ldb_operator {
+            report.conditions.push(
+                "its merge operator is unused and is the one that ldb leaves behind; \
+                 an application that writes the database must set none",
+            );
+        }
+        if options.keeps_history {
+            report.conditions.push(
+                "it seems to have optimistic transactions; give the reader the base database",
+            );
+        }
+        let estimate = Estimate::new(&survey, &column, self.keys as usize)?;
+        report.eligible = !mostly_falls_back(estimate.fallbacks, estimate.keys_tried as u64);
+        Ok(FamilyReport { estimate: Some(estimate), ..report })
+    }
+}
+
+impl Estimate {
+    /// Runs the reader's planner and function, and RocksDB's own get, on `count` stored keys.
+    fn new(survey: &Survey, column: &Column, count: usize) -> Result<Self> {
+        let keys = survey.sample_keys(count, 0);
+        let outcomes = survey.blocks_read(&keys);
+        let (mut own_reads, mut saved) = (0, 0);
+        for (key, outcome) in keys.iter().zip(&outcomes) {
+            let own =
+                column.blocks_read(key).with_context(|| format!("the key {}", quoted(key)))?;
+            own_reads += own;
+            if outcome.is_ok() {
+                saved += own.saturating_sub(1);
+            }
+        }
         let reads: Vec<u64> = outcomes.iter().flatten().copied().collect();
         let mean = |total: u64, count: usize| total as f64 / count.max(1) as f64;
-        Ok(Estimate {
-            tables: survey.tables().count(),
-            unusable_tables: unusable().count(),
-            first_unusable_table: unusable().next(),
-            keys_tried: outcomes.len(),
+        let unusable = survey.unusable_tables();
+        Ok(Self {
+            tables: survey.table_count(),
+            unusable_tables: unusable.len(),
+            first_unusable_table: unusable.into_iter().next(),
+            keys_tried: keys.len(),
             reads_per_get: mean(reads.iter().sum(), reads.len()),
-            round_trips_saved: mean(
-                reads.iter().map(|it| it.saturating_sub(1)).sum(),
-                outcomes.len(),
-            ),
-            fallbacks: (outcomes.len() - reads.len()) as u64,
+            rocksdb_reads_per_get: mean(own_reads, keys.len()),
+            round_trips_saved: mean(saved, keys.len()),
+            fallbacks: (keys.len() - reads.len()) as u64,
             fallbacks_by_reason: reasons(|reason| {
                 outcomes.iter().filter(|it| **it == Err(reason)).count() as u64
             }),
@@ -127,12 +159,12 @@ impl Args {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Column { name, eligible, obstacles, estimate, no_estimate } in &self.column_families {
-            let verdict = if *eligible { "eligible" } else { "not eligible" };
-            writeln!(f, "column family {}: {verdict}", quoted(name.as_bytes()))?;
-            obstacles.iter().try_for_each(|it| writeln!(f, "  {}", it.reason))?;
-            estimate.iter().try_for_each(|it| write!(f, "{it}"))?;
-            no_estimate.iter().try_for_each(|why| writeln!(f, "  no estimate: {why}"))?;
+        for family in &self.column_families {
+            let verdict = if family.eligible { "eligible" } else { "not eligible" };
+            writeln!(f, "column family {}: {verdict}", quoted(family.name.as_bytes()))?;
+            family.obstacles.iter().try_for_each(|it| writeln!(f, "  {}", it.reason))?;
+            family.conditions.iter().try_for_each(|it| writeln!(f, "  {it}"))?;
+            family.estimate.iter().try_for_each(|it| write!(f, "{it}"))?;
         }
         match &self.filesystem_obstacle {
             Some(why) => write!(f, "where it is now, nothing can be pushed down: {why}"),
@@ -143,7 +175,7 @@ impl fmt::Display for Report {
 
 impl fmt::Display for Estimate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { tables, keys_tried, reads_per_get, round_trips_saved, fallbacks, .. } = *self;
+        let Self { tables, keys_tried, round_trips_saved, fallbacks, .. } = *self;
         if tables == 0 {
             return writeln!(f, "  it has no tables yet, so there is nothing to save");
         }
@@ -151,15 +183,18 @@ impl fmt::Display for Estimate {
             writeln!(f, "  {} of {tables} tables cannot be used; {first}", self.unusable_tables)?;
         }
         if fallbacks > 0 {
-            let reasons = in_brackets(&self.fallbacks_by_reason);
-            writeln!(f, "  {fallbacks} of {keys_tried} gets would fall back{reasons}")?;
+            writeln!(f, "  {fallbacks} of {keys_tried} gets would fall back")?;
         }
-        if fallbacks < keys_tried as u64 {
-            writeln!(
-                f,
-                "  a get that misses the caches reads {reads_per_get:.2} blocks, among {tables} tables"
-            )?;
+        for &reason in Fallback::ALL {
+            if let Some(count) = self.fallbacks_by_reason.get(reason.name()) {
+                writeln!(f, "    {}", describe(reason, count))?;
+            }
         }
+        let reads = self.rocksdb_reads_per_get;
+        writeln!(
+            f,
+            "  a get that misses the caches reads {reads:.2} blocks, among {tables} tables"
+        )?;
         let advice = if round_trips_saved < WORTHWHILE_SAVING {
             ", so expect little more speed"
         } else {

@@ -3,39 +3,45 @@
 mod bench;
 mod check;
 mod fill;
+mod get;
 mod meters;
 mod verify;
 mod workload;
 
 use std::ffi::OsString;
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use downstack_client::Url;
+use downstack_client::{Url, environment};
 use downstack_rocksdb::library::{self, Column, Database, Library};
-use downstack_rocksdb::survey::Eligibility;
+use downstack_rocksdb::survey::{Eligibility, FamilyOptions};
 use downstack_rocksdb::{Counts, Fallback, Family, Options, Reader};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Map, Value};
 
 use crate::Verdict;
 use crate::connect::Access;
-use crate::keys::Keys;
-use crate::output::{Output, note};
+use crate::output::Output;
 
-/// Without writing, through the page cache, and with next to no block cache.
-const LOOK: library::Access = library::Access { write: false, direct: false, cache_bytes: 1 << 20 };
+/// Without writing, and through the page cache. The block cache holds only the indexes and filters
+/// that RocksDB loads when it opens a table, so every get goes to the tables.
+const LOOK: library::Access =
+    library::Access { write: false, direct: false, cache_bytes: 256 << 20, fill_cache: false };
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Tell whether each column family can use pushdown, and what it would save; needs no target
     ///
-    /// The exit status is 1 if an option rules any column family out.
+    /// The exit status is 1 if the filesystem rules pushdown out, or if in any column family an
+    /// option does, or most of the keys that are tried would fall back.
     Check(check::Args),
     /// Print the value of each key, one a line; exit with 1 if any is absent
     #[command(override_usage = "downstack rocksdb get [OPTIONS] [URL] <DB_DIR> <KEY>...")]
-    Get(Get),
-    /// Compare pushdown with RocksDB's own answers, changing nothing; exit with 1 if they differ
+    Get(get::Args),
+    /// Compare pushdown with RocksDB's own answers, changing nothing
+    ///
+    /// The exit status is 1 if any answer differs, or if in no column family pushdown answers most gets.
     #[command(override_usage = "downstack rocksdb verify [OPTIONS] [URL] <DB_DIR>")]
     Verify(verify::Args),
     /// Measure gets, or a YCSB workload
@@ -62,19 +68,33 @@ impl Command {
 
 #[derive(clap::Args)]
 struct Engine {
-    /// RocksDB's shared library, no older than the database [default: the system's]
-    #[arg(long, value_name = "FILE", env = "DOWNSTACK_ROCKSDB")]
+    /// RocksDB's shared library, no older than the database [default: $DOWNSTACK_ROCKSDB, or else the system's]
+    #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
 }
 
 impl Engine {
+    #[expect(unsafe_code, reason = "a library's code runs when it is loaded")]
     fn load(&self) -> Result<&'static Library> {
-        Ok(Library::load(self.library.as_deref())?)
+        ensure!(
+            self.library.is_none() || !environment::is_secure_execution(),
+            "--library is refused, because this program has more privilege than its user"
+        );
+        let variable = || environment::variable("DOWNSTACK_ROCKSDB").filter(|it| !it.is_empty());
+        let path = self.library.clone().or_else(|| variable().map(PathBuf::from));
+        // SAFETY: it is the system's RocksDB, or else the user, who could run any code with this
+        // privilege anyway, says that it is RocksDB.
+        Ok(unsafe { Library::load(path.as_deref()) }?)
     }
 }
 
 fn eligibility(folder: &Path) -> Result<Eligibility> {
     Eligibility::of(folder).map_err(|why| anyhow!("{}: {why}", folder.display()))
+}
+
+fn family_options(folder: &Path, name: &str) -> Result<FamilyOptions> {
+    let own = eligibility(folder)?.families.into_iter().find(|family| family.name == name);
+    own.with_context(|| format!("there is no column family {name:?}"))
 }
 
 fn open(
@@ -122,7 +142,7 @@ impl Subject {
         eligibility(&folder)?;
         let mut options = Options::default();
         options.attach = self.access.attach(url, Default::default())?;
-        (options.sampling, options.use_page_cache, options.read_only) = (0.0, Some(false), true);
+        (options.sampling, options.use_page_cache) = (0.0, Some(false));
         Ok((Place { folder, options, library: self.engine.load()? }, words.collect()))
     }
 
@@ -160,6 +180,28 @@ fn in_brackets(reasons: &Map<String, Value>) -> String {
     if each.is_empty() { String::new() } else { format!(" ({})", each.join(", ")) }
 }
 
+/// Whether a column family fails `check` and `verify`.
+fn mostly_falls_back(fallbacks: u64, gets: u64) -> bool {
+    fallbacks > gets / 2
+}
+
+/// A line that says what a reason means.
+fn describe(reason: Fallback, count: impl fmt::Display) -> String {
+    format!("{count} for {}: {}", reason.name(), reason.description())
+}
+
+/// Lines that say why some of the gets of `family` have fallen back.
+fn explain_fallbacks(family: &Family<Column>) -> Vec<String> {
+    let counts = family.counts();
+    let seen = Fallback::ALL.iter().filter(|&&reason| counts.fallbacks_for(reason) > 0);
+    let mut lines: Vec<_> = seen.map(|&it| describe(it, counts.fallbacks_for(it))).collect();
+    let unusable = family.unusable_tables();
+    if let Some(first) = unusable.first() {
+        lines.push(format!("{} of its tables cannot be used; {first}", unusable.len()));
+    }
+    lines
+}
+
 /// How gets were answered.
 #[derive(serde::Serialize)]
 struct Ways {
@@ -181,8 +223,8 @@ impl From<Counts> for Ways {
     }
 }
 
-impl std::fmt::Display for Ways {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for Ways {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} pushed down", self.pushed_down)?;
         let others = [
             (self.cached, "from RocksDB's memory"),
@@ -195,39 +237,5 @@ impl std::fmt::Display for Ways {
             .filter(|it| it.0 > 0)
             .try_for_each(|(count, how)| write!(f, ", {count} {how}"))?;
         write!(f, ", {} fallbacks{}", self.fallbacks, in_brackets(&self.fallbacks_by_reason))
-    }
-}
-
-#[derive(clap::Args)]
-pub(crate) struct Get {
-    #[command(flatten)]
-    subject: Subject,
-    /// The column family
-    #[arg(long, value_name = "NAME", default_value = "default")]
-    family: String,
-    /// Take keys, and print values, in hexadecimal
-    #[arg(long)]
-    hex: bool,
-}
-
-impl Get {
-    fn run(self, output: Output) -> Result<Verdict> {
-        let (place, words) = self.subject.split()?;
-        ensure!(!words.is_empty(), "a key must follow the database's folder");
-        let keys = Keys::new(words, self.hex)?;
-        let (_reader, family) = place.read(place.column(&self.family, LOOK)?)?;
-        let own = eligibility(&place.folder)?.families.into_iter().find(|it| it.0 == self.family);
-        if own.is_some_and(|(_, obstacles)| obstacles.iter().any(|it| it.0 == "merge_operator")) {
-            note(
-                "unless its merge operator is one of RocksDB's own, the newest writes may be missing",
-            );
-        }
-        let verdict = keys.print(output, keys.bytes.iter().map(|key| family.get(key)))?;
-        match family.obstacle() {
-            Some(why) => note(format_args!("nothing is pushed down: {why}")),
-            None if family.counts().fallbacks() > 0 => note(Ways::from(family.counts())),
-            None => {}
-        }
-        Ok(verdict)
     }
 }

@@ -1,9 +1,9 @@
 //! `downstack rocksdb verify`.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use downstack_rocksdb::library::Column;
-use downstack_rocksdb::survey::Survey;
-use downstack_rocksdb::{Source, Tier};
+use downstack_rocksdb::survey::{FamilyOptions, Survey};
+use downstack_rocksdb::{Counts, Family, Source, Tier};
 use downstack_text::quoted;
 use serde::Serialize;
 
@@ -25,7 +25,7 @@ pub(crate) struct Args {
     /// Only this column family [default: each]
     #[arg(long, value_name = "NAME")]
     family: Option<String>,
-    /// Also exit with 1 if a column family that has tables cannot be pushed down
+    /// Also exit with 1 if any one column family that has tables cannot be pushed down
     #[arg(long)]
     strict: bool,
 }
@@ -36,74 +36,93 @@ struct Report {
     mismatches: u64,
     #[serde(flatten)]
     ways: Ways,
-    /// Why nothing can be pushed down, for each column family where that is so.
+    /// Why little or nothing is pushed down, for each column family where that is so.
     obstacles: Vec<String>,
 }
 
 impl Args {
     pub(super) fn run(self, output: Output) -> Result<Verdict> {
         let place = self.subject.place()?;
-        let mut families = super::eligibility(&place.folder)?.families;
-        if let Some(name) = self.family {
-            families.retain(|it| it.0 == name);
-            ensure!(!families.is_empty(), "there is no column family {name:?}");
-        }
-        let (mut columns, mut obstacles) = (Vec::new(), Vec::new());
-        for (name, in_the_way) in &families {
-            match (place.column(name, LOOK), in_the_way.first()) {
-                // It may have a comparator that only the application has.
-                (Err(_), Some((_, why))) => {
-                    obstacles.push(format!("{}: {why}", quoted(name.as_bytes())))
-                }
-                (column, first) => columns.push((column?, first.is_none())),
-            }
-        }
-        columns.retain(|(column, _)| column.tables().is_none_or(|tables| !tables.is_empty()));
+        let families = match &self.family {
+            Some(name) => vec![super::family_options(&place.folder, name)?],
+            None => super::eligibility(&place.folder)?.families,
+        };
+        let (columns, mut obstacles) = open_each(&place, &families)?;
 
         let checking = Progress::new("checking", Unit::Rows, Some(self.keys.into()));
-        let (mut counts, mut mismatches) = (downstack_rocksdb::Counts::default(), 0);
-        for (index, (column, is_eligible)) in columns.iter().enumerate() {
+        let (mut counts, mut mismatches, mut notes) = (Counts::default(), 0, Vec::new());
+        let mut has_verified = false;
+        for (index, column) in columns.iter().enumerate() {
             let keys = keys_of(&place, column, (self.keys as usize + index) / columns.len())?;
             let (_reader, family) = place.read(column.clone())?;
             let name = quoted(column.name().as_bytes());
-            // All of ours first, so that RocksDB's own reads put nothing in its cache for them.
-            let digest =
-                |value: Result<Option<Vec<u8>>, _>| value.map(|it| it.map(|it| digest(&it)));
-            let pushed = keys.iter().map(|key| digest(family.get(key)));
-            let pushed: Vec<_> = checking.bar.wrap_iter(pushed).collect();
-            for (key, pushed) in keys.iter().zip(pushed) {
-                let own = digest(column.get(key, Tier::All));
-                // Without the application's merge operator, RocksDB itself fails.
-                if let (Err(error), true) = (&own, is_eligible) {
-                    bail!("in {name}, the key {}: {error}", quoted(key));
-                }
-                if pushed != own {
+            for key in checking.bar.wrap_iter(keys.iter()) {
+                if !agrees(&family, column, key)? {
                     mismatches += 1;
                     if mismatches <= MISMATCHES_SHOWN {
                         note(format_args!("in {name}, the key \"{}\" differs", key.escape_ascii()));
                     }
                 }
             }
-            counts = counts + family.counts();
-            obstacles.extend(family.obstacle().map(|why| format!("{name}: {why}")));
+            let own = family.counts();
+            counts = counts + own;
+            if let Some(why) = family.obstacle() {
+                obstacles.push(format!("{name}: {why}"));
+                continue;
+            }
+            let lines = super::explain_fallbacks(&family);
+            notes.extend(lines.iter().map(|line| format!("in {name}, {line}")));
+            if super::mostly_falls_back(own.fallbacks(), own.gets()) {
+                obstacles.push(format!("{name}: most gets fall back"));
+            } else if own.pushed_down > 0 {
+                has_verified = true;
+            }
         }
         drop(checking);
 
-        obstacles.iter().for_each(|why| note(format_args!("nothing is pushed down in {why}")));
+        obstacles.iter().for_each(|why| note(format_args!("pushdown does not serve {why}")));
+        notes.iter().for_each(note);
+        if !has_verified {
+            note("too few gets were pushed down, so nothing has been verified");
+        }
         let report = Report { keys: counts.gets(), mismatches, ways: counts.into(), obstacles };
         let Report { keys, ways, .. } = &report;
         output.result(
             &report,
             format_args!("checked {keys} keys: {mismatches} mismatches; {ways}"),
         )?;
-        let has_passed = mismatches == 0 && (report.obstacles.is_empty() || !self.strict);
+        let is_complete = report.obstacles.is_empty() || !self.strict;
+        let has_passed = mismatches == 0 && has_verified && is_complete;
         Ok(if has_passed { Verdict::Yes } else { Verdict::No })
     }
 }
 
-/// Values may be large, and many.
-fn digest(value: &[u8]) -> u128 {
-    xxhash_rust::xxh3::xxh3_128(value)
+/// The column families that have tables, and what is in the way of those that cannot be opened.
+fn open_each(place: &Place, families: &[FamilyOptions]) -> Result<(Vec<Column>, Vec<String>)> {
+    let (mut columns, mut obstacles) = (Vec::new(), Vec::new());
+    for FamilyOptions { name, obstacles: in_the_way, .. } in families {
+        match (place.column(name, LOOK), in_the_way.first()) {
+            // It may have a comparator that only the application has.
+            (Err(_), Some((_, why))) => {
+                obstacles.push(format!("{}: {why}", quoted(name.as_bytes())))
+            }
+            (column, _) => columns.push(column?),
+        }
+    }
+    columns.retain(|column| column.tables().is_none_or(|tables| !tables.is_empty()));
+    Ok((columns, obstacles))
+}
+
+/// Whether the reader's answer for `key` is RocksDB's own.
+fn agrees(family: &Family<Column>, column: &Column, key: &[u8]) -> Result<bool> {
+    let (pushed, own) = (family.get(key), column.get(key, Tier::All));
+    // Where the options rule pushdown out, RocksDB itself may lack the application's merge operator.
+    if let Err(error) = &own
+        && family.obstacle().is_none()
+    {
+        bail!("in {}, the key {}: {error}", quoted(column.name().as_bytes()), quoted(key));
+    }
+    Ok(pushed == own)
 }
 
 fn keys_of(place: &Place, column: &Column, count: usize) -> Result<Vec<Vec<u8>>> {

@@ -1,4 +1,4 @@
-//! RocksDB's two Bloom filters. Any other filter, a Ribbon too, may contain every key.
+//! RocksDB's two Bloom filters. Any other filter, a Ribbon too, says nothing of a key.
 
 use std::cell::OnceCell;
 
@@ -52,10 +52,11 @@ impl Filter {
         Ok(Some(Self { partitions, blooms }))
     }
 
+    /// `None` if it is of another kind.
     #[inline]
-    pub(crate) fn may_contain(&self, key: &KeyHashes<'_>) -> bool {
+    pub(crate) fn may_contain(&self, key: &KeyHashes<'_>) -> Option<bool> {
         let partition = self.partitions.as_ref().map_or(Some(0), |it| it.position(key.key));
-        partition.is_none_or(|partition| self.blooms[partition].may_contain(key))
+        partition.map_or(Some(true), |partition| self.blooms[partition].may_contain(key))
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -87,7 +88,7 @@ impl Bloom {
     }
 
     #[inline]
-    fn may_contain(&self, key: &KeyHashes<'_>) -> bool {
+    fn may_contain(&self, key: &KeyHashes<'_>) -> Option<bool> {
         let has = |line: &[u8; LINE_BYTES], bit: u32| line[bit as usize / 8] >> (bit % 8) & 1 != 0;
         match self {
             Self::New { lines, probes } => {
@@ -96,15 +97,15 @@ impl Bloom {
                 let line = &lines[(((hash & 0xffff_ffff) * lines.len() as u64) >> 32) as usize];
                 let next = |probe: &u32| Some(probe.wrapping_mul(0x9e37_79b9));
                 let sequence = std::iter::successors(Some((hash >> 32) as u32), next);
-                sequence.take((*probes).into()).all(|probe| has(line, probe >> 23))
+                Some(sequence.take((*probes).into()).all(|probe| has(line, probe >> 23)))
             }
             Self::Old { lines, probes } => {
                 let (hash, lines) = (hash::old(key.key), lines.as_chunks().0);
                 let (line, step) = (&lines[hash as usize % lines.len()], hash.rotate_right(17));
                 let probe = |number: u8| hash.wrapping_add(step.wrapping_mul(number.into()));
-                (0..*probes).all(|number| has(line, probe(number) % 512))
+                Some((0..*probes).all(|number| has(line, probe(number) % 512)))
             }
-            Self::Unknown => true,
+            Self::Unknown => None,
         }
     }
 }

@@ -56,7 +56,7 @@ fn sum(start: u64, terms: impl IntoIterator<Item = u64>) -> u64 {
 }
 
 /// The hash of the filters of format 5 and later.
-pub(super) fn new(key: &[u8]) -> u64 {
+pub(crate) fn new(key: &[u8]) -> u64 {
     let (len, seed) = (key.len(), (key.len() as u64).wrapping_mul(P64[0]));
     let piece = |at: usize, secret: usize| mix(long(key, at), long(key, at + 8), secret);
     avalanche(match len {

@@ -55,8 +55,11 @@ pub(crate) struct Layout {
     pub(crate) top_index_bytes: u64,
     /// A filter of RocksDB's own that has whole keys, and whether it is partitioned.
     pub(crate) filter: Option<(Handle, bool)>,
+    /// Whether it has a filter of any kind, which RocksDB can use.
+    pub(crate) has_filter: bool,
     pub(crate) range_deletions: Option<Handle>,
     pub(crate) entries: u64,
+    pub(crate) merge_operands: u64,
     /// About how much memory the index and the filter take.
     pub(crate) memory: u64,
 }
@@ -108,6 +111,8 @@ impl Layout {
             let parted = part("partitionedfilter.rocksdb.BuiltinBloomFilter").transpose()?;
             this.filter = whole.map(|it| (it, false)).or(parted.map(|it| (it, true)));
         }
+        this.has_filter = number("rocksdb.filter.size") > 0;
+        this.merge_operands = number("rocksdb.merge.operands");
         this.range_deletions = part("rocksdb.range_del").transpose()?;
         this.entries = number("rocksdb.num.entries");
         // We keep a block's place in about 8 bytes more than RocksDB does.
@@ -138,8 +143,10 @@ impl Layout {
             index_bits: 0,
             top_index_bytes: 0,
             filter: None,
+            has_filter: false,
             range_deletions: None,
             entries: 0,
+            merge_operands: 0,
             memory: 0,
         };
         if format < NEW_FOOTER_FORMAT {

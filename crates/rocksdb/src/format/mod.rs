@@ -2,7 +2,7 @@
 
 mod block;
 mod filter;
-mod hash;
+pub(crate) mod hash;
 mod index;
 mod layout;
 
@@ -20,4 +20,16 @@ pub(crate) enum Unusable {
     Unsupported(&'static str),
     #[error(transparent)]
     Unreadable(#[from] downstack_client::Error),
+    /// It is not certain which file it is.
+    #[error("{0}")]
+    Unbound(String),
+    #[error("the folder has no file of that name and size")]
+    Elsewhere,
+}
+
+impl Unusable {
+    /// Whether a later attempt may succeed.
+    pub(crate) fn may_pass(&self) -> bool {
+        matches!(self, Self::Unreadable(_) | Self::Unbound(_))
+    }
 }

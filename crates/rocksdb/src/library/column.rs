@@ -1,14 +1,18 @@
 //! Reading and writing one column family.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::path::Path;
 use std::ptr::null;
+use std::slice::from_raw_parts;
 use std::sync::Arc;
 
-use super::database::c_text;
+use super::database::{ReadOptions, ReadTier, c_text};
 use super::functions::{Owned, P};
-use super::{Database, Library, Status};
+use super::{Database, Library, Status, merge};
 use crate::{LiveTable, Source, Tier};
+
+/// `PerfLevel::kEnableCount`.
+const COUNT_EVENTS: c_int = 2;
 
 /// A column family, which keeps its database open.
 #[derive(Clone, Debug)]
@@ -35,12 +39,12 @@ impl Column {
         (library, handle.0, families[self.index].1.0)
     }
 
-    fn reads(&self, tier: Tier) -> &Owned {
+    fn reads(&self, tier: Tier) -> &ReadOptions {
         &self.database.reads[usize::from(tier == Tier::Cache)]
     }
 
-    fn get_with(&self, options: &Owned, key: &[u8]) -> Result<Option<Vec<u8>>, Status> {
-        let ((library, db, family), options, mut len) = (self.parts(), options.0, 0);
+    fn get_with(&self, options: &ReadOptions, key: &[u8]) -> Result<Option<Vec<u8>>, Status> {
+        let ((library, db, family), options, mut len) = (self.parts(), options.raw(), 0);
         // SAFETY: the handles are live, and a value is `len` bytes that are ours to free.
         unsafe {
             let value = library.checked(|error| {
@@ -48,6 +52,26 @@ impl Column {
             })?;
             Ok(library.take(value, len))
         }
+    }
+
+    /// How many data blocks RocksDB's own get of `key` reads, past its block cache.
+    pub fn blocks_read(&self, key: &[u8]) -> Result<u64, Status> {
+        let library = self.database.library;
+        // SAFETY: the context is this thread's, and stays on it. The report is ours to free.
+        let report = unsafe {
+            (library.set_perf_level)(COUNT_EVENTS);
+            let context = Owned::new((library.perfcontext_create)(), library.perfcontext_destroy);
+            (library.perfcontext_reset)(context.0);
+            self.get(key, Tier::All)?;
+            library.take_text((library.perfcontext_report)(context.0, 1)).unwrap_or_default()
+        };
+        let count = |name: &str| {
+            let mut counters = report.split(',').filter_map(|it| it.trim().split_once(" = "));
+            counters.find(|it| it.0 == name).and_then(|it| it.1.parse::<u64>().ok()).unwrap_or(0)
+        };
+        let others = ["index", "filter", "compression_dict"];
+        let others: u64 = others.iter().map(|it| count(&format!("{it}_block_read_count"))).sum();
+        Ok(count("block_read_count").saturating_sub(others))
     }
 
     /// Makes all the changes at once.
@@ -149,16 +173,50 @@ impl Source for Column {
         self.database.families[self.index].0.clone()
     }
 
+    fn try_merge(&self) -> Option<String> {
+        let ((library, db, family), empty) = (self.parts(), b"".as_ptr());
+        // SAFETY: the handles are live, and no byte of the key or the value is read.
+        let refusal = unsafe {
+            let options = Owned::new((library.writeoptions_create)(), library.writeoptions_destroy);
+            (library.writeoptions_set_sync)(options.0, 1);
+            (library.writeoptions_disable_WAL)(options.0, 1);
+            library.checked(|error| {
+                (library.merge_cf)(db, options.0, family, empty, 0, empty, 0, error)
+            })
+        };
+        refusal.err().map(|status| status.0)
+    }
+
+    fn unflushed_keys(&self) -> Option<Vec<Vec<u8>>> {
+        let ((library, db, family), mut keys) = (self.parts(), Vec::new());
+        let options = library.reads(ReadTier::Memtable);
+        // SAFETY: the options outlive the iterator, and each key is copied while it is valid.
+        unsafe {
+            (library.readoptions_set_total_order_seek)(options.raw(), 1);
+            let rows = (library.create_iterator_cf)(db, options.raw(), family);
+            let rows = Owned::new(rows, library.iter_destroy);
+            (library.iter_seek_to_first)(rows.0);
+            while (library.iter_valid)(rows.0) != 0 {
+                let mut len = 0;
+                let key = (library.iter_key)(rows.0, &raw mut len);
+                keys.push(if len == 0 { Vec::new() } else { from_raw_parts(key, len).to_vec() });
+                (library.iter_next)(rows.0);
+            }
+            library.checked(|error| (library.iter_get_error)(rows.0, error)).ok()?;
+        }
+        Some(keys)
+    }
+
     fn get(&self, key: &[u8], tier: Tier) -> Result<Option<Vec<u8>>, Status> {
-        self.get_with(self.reads(tier), key)
+        merge::explaining(|| self.get_with(self.reads(tier), key))
     }
 
     fn get_each_cached(&self, keys: &[&[u8]]) -> Vec<Result<Option<Vec<u8>>, Status>> {
         let library = self.database.library;
         self.database.with_snapshot(|snapshot| {
-            let options = library.reads(Tier::Cache);
+            let options = library.reads(ReadTier::BlockCache);
             // SAFETY: the snapshot outlives the options.
-            unsafe { (library.readoptions_set_snapshot)(options.0, snapshot) };
+            unsafe { (library.readoptions_set_snapshot)(options.raw(), snapshot) };
             keys.iter().map(|key| self.get_with(&options, key)).collect()
         })
     }
@@ -173,7 +231,7 @@ impl Source for Column {
         unsafe {
             (library.multi_get_cf)(
                 db,
-                self.reads(Tier::All).0,
+                self.reads(Tier::All).raw(),
                 vec![family; count].as_ptr(),
                 count,
                 starts.as_ptr(),

@@ -1,18 +1,38 @@
 //! Opening and closing.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_int};
 use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use tempfile::TempDir;
-
+use super::frozen::Frozen;
 use super::functions::{Owned, P, Text};
 use super::{Column, Library, Status};
-use crate::Tier;
+use crate::options_file::OptionsFile;
 
-/// `kBlockCacheTier`.
-const CACHE_TIER: i32 = 1;
+/// `kTolerateCorruptedTailRecords`. RocksDB's default would drop the rest of a log, without a word,
+/// from the first record that it cannot replay.
+const WHOLE_LOGS: c_int = 0;
+/// How often a read-only open is made again because the writer reused a log during it.
+const OPENS_MAX: usize = 8;
+
+/// RocksDB's `ReadTier`.
+#[derive(Clone, Copy)]
+pub(super) enum ReadTier {
+    All = 0,
+    BlockCache = 1,
+    Memtable = 3,
+}
+
+/// A `rocksdb_readoptions_t`.
+#[derive(Debug)]
+pub(super) struct ReadOptions(Owned);
+
+impl ReadOptions {
+    pub(super) fn raw(&self) -> P {
+        self.0.0
+    }
+}
 
 /// How a database that is already there is opened.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +43,8 @@ pub struct Access {
     pub direct: bool,
     /// The size of the block cache.
     pub cache_bytes: usize,
+    /// Whether gets put the blocks that they read in that cache.
+    pub fill_cache: bool,
 }
 
 /// An open database. Its writes skip the log.
@@ -33,9 +55,10 @@ pub struct Database {
     pub(super) families: Vec<(String, Owned)>,
     pub(super) handle: Owned,
     /// For ordinary reads, and for cache-only ones.
-    pub(super) reads: [Owned; 2],
+    pub(super) reads: [ReadOptions; 2],
     pub(super) writes: Owned,
-    _links: Option<TempDir>,
+    /// The files of a read-only database.
+    _frozen: Option<Frozen>,
 }
 
 // SAFETY: a database and its column families are safe to use from many threads, and the options
@@ -48,30 +71,13 @@ pub(super) fn c_text(bytes: impl Into<Vec<u8>>) -> Result<CString, Status> {
     CString::new(bytes).map_err(|_| Status("a name or an option has a NUL byte".into()))
 }
 
-/// A folder of links to the files of another. Even a read-only open by RocksDB 7.8 deletes the
-/// tables that wait in the trash, and here it can delete only links.
-fn links_to(folder: &Path) -> std::io::Result<TempDir> {
-    let links = tempfile::tempdir()?;
-    for entry in std::fs::read_dir(std::path::absolute(folder)?)? {
-        let entry = entry?;
-        // With a rate limit it would truncate them as well.
-        if entry.path().extension().is_none_or(|it| it != "trash") {
-            std::os::unix::fs::symlink(entry.path(), links.path().join(entry.file_name()))?;
-        }
-    }
-    Ok(links)
-}
-
 impl Library {
-    pub(super) fn reads(&self, tier: Tier) -> Owned {
+    pub(super) fn reads(&self, tier: ReadTier) -> ReadOptions {
         // SAFETY: the options are new.
         unsafe {
             let options = Owned::new((self.readoptions_create)(), self.readoptions_destroy);
-            (self.readoptions_set_read_tier)(
-                options.0,
-                if tier == Tier::Cache { CACHE_TIER } else { 0 },
-            );
-            options
+            (self.readoptions_set_read_tier)(options.0, tier as c_int);
+            ReadOptions(options)
         }
     }
 
@@ -109,17 +115,41 @@ impl Database {
         unsafe { Self::open_with(library, folder, options.0, &each, true) }.map(Arc::new)
     }
 
-    /// Opens a database with the options of its OPTIONS file. For writing that is every family, and
-    /// otherwise only the default one and `family`.
+    /// Opens a database with the options of its OPTIONS file. For writing that is every family.
+    ///
+    /// Otherwise it is only the default one and `family`, as they are now, whatever a writer does
+    /// later. A get then fails if it needs a merge operator that is not one of RocksDB's own.
     pub fn open(
         library: &'static Library,
         folder: &Path,
         family: &str,
         access: Access,
     ) -> Result<Arc<Self>, Status> {
-        let links = (!access.write).then(|| links_to(folder)).transpose();
-        let links = links.map_err(|error| Status(format!("cannot link to its files: {error}")))?;
-        let folder = links.as_ref().map_or(folder, TempDir::path);
+        let file = OptionsFile::read(folder).map_err(Status)?;
+        if access.write {
+            return Self::open_as_saved(library, folder, &file, family, access).map(Arc::new);
+        }
+        let wal_dir = file.wal_dir();
+        for _ in 0..OPENS_MAX {
+            let frozen = Frozen::new(folder, wal_dir.as_ref().map(Path::new))
+                .map_err(|error| Status(format!("cannot link to its files: {error}")))?;
+            let file = OptionsFile::read(frozen.path()).map_err(Status)?;
+            let opened = Self::open_as_saved(library, frozen.path(), &file, family, access);
+            if frozen.has_its_logs() {
+                return Ok(Arc::new(Self { _frozen: Some(frozen), ..opened? }));
+            }
+        }
+        Err(Status("its writer reuses logs faster than they can be read".into()))
+    }
+
+    /// `file` is the OPTIONS file in `folder`.
+    fn open_as_saved(
+        library: &'static Library,
+        folder: &Path,
+        file: &OptionsFile,
+        family: &str,
+        access: Access,
+    ) -> Result<Self, Status> {
         let path = c_text(folder.as_os_str().as_encoded_bytes())?;
         let (mut options, mut count, mut names, mut each) = (null_mut(), 0, null_mut(), null_mut());
         // SAFETY: on success RocksDB gives `count` names and options, which are live until they are
@@ -150,15 +180,21 @@ impl Database {
             let is_wanted =
                 |name: &CStr| name == c"default" || name.to_bytes() == family.as_bytes();
             let wanted: Vec<_> = all.filter(|(name, _)| access.write || is_wanted(name)).collect();
-            // The log is replayed only up to the first merge for which there is no operator. Any
-            // will do for a family that is open only because it must be.
-            let unread = wanted
-                .iter()
-                .filter(|(name, _)| !access.write && name.to_bytes() != family.as_bytes());
-            unread.for_each(|&(_, own)| (library.options_set_uint64add_merge_operator)(own));
+            if !access.write {
+                (library.options_set_wal_dir)(options, path.as_ptr());
+                (library.options_set_wal_recovery_mode)(options, WHOLE_LOGS);
+                (library.options_set_paranoid_checks)(options, 1);
+                for &(name, own) in &wanted {
+                    if !file.has_builtin_operator(&name.to_string_lossy()) {
+                        library.refuse_merges(own);
+                    }
+                }
+            }
             let opened = Self::open_with(library, folder, options, &wanted, access.write);
             (library.load_latest_options_destroy)(options, names, each, count);
-            Ok(Arc::new(Self { _links: links, ..opened? }))
+            let opened = opened?;
+            (library.readoptions_set_fill_cache)(opened.reads[0].raw(), access.fill_cache.into());
+            Ok(opened)
         }
     }
 
@@ -193,7 +229,7 @@ impl Database {
                     Owned::new(handle, library.column_family_handle_destroy),
                 )
             };
-            let reads = [Tier::All, Tier::Cache].map(|tier| library.reads(tier));
+            let reads = [ReadTier::All, ReadTier::BlockCache].map(|tier| library.reads(tier));
             let writes = Owned::new((library.writeoptions_create)(), library.writeoptions_destroy);
             (library.writeoptions_disable_WAL)(writes.0, 1);
             let families = families.iter().zip(handles).map(own).collect();
@@ -203,7 +239,7 @@ impl Database {
                 handle: Owned::new(handle, library.close),
                 reads,
                 writes,
-                _links: None,
+                _frozen: None,
             })
         }
     }

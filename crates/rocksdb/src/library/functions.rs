@@ -4,6 +4,7 @@ use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::path::Path;
 
 use super::Status;
+use super::merge::{FullMerge, PartialMerge};
 
 /// One of RocksDB's opaque objects.
 pub(super) type P = *mut c_void;
@@ -41,7 +42,14 @@ functions! {
     get_options_from_string(base: P, text: Text, options: P, error: Failure);
     options_set_use_direct_reads(options: P, on: u8);
     options_set_use_direct_io_for_flush_and_compaction(options: P, on: u8);
-    options_set_uint64add_merge_operator(options: P);
+    options_set_paranoid_checks(options: P, on: u8);
+    options_set_wal_dir(options: P, path: Text);
+    options_set_wal_recovery_mode(options: P, mode: c_int);
+    options_set_merge_operator(options: P, operator: P);
+    mergeoperator_create(
+        state: P, destroy: extern "C" fn(P), full: FullMerge, partial: PartialMerge,
+        free_value: extern "C" fn(P, Text, usize), name: extern "C" fn(P) -> Text
+    ) -> P;
     create_default_env() -> P;
     env_destroy(env: P);
     cache_create_lru(bytes: usize) -> P;
@@ -65,6 +73,25 @@ functions! {
     readoptions_destroy(options: P);
     readoptions_set_read_tier(options: P, tier: c_int);
     readoptions_set_snapshot(options: P, snapshot: P);
+    readoptions_set_fill_cache(options: P, on: u8);
+    readoptions_set_total_order_seek(options: P, on: u8);
+    create_iterator_cf(db: P, options: P, handle: P) -> P;
+    iter_destroy(iterator: P);
+    iter_seek_to_first(iterator: P);
+    iter_valid(iterator: P) -> u8;
+    iter_next(iterator: P);
+    iter_key(iterator: P, len: *mut usize) -> Bytes;
+    iter_get_error(iterator: P, error: Failure);
+    set_perf_level(level: c_int);
+    perfcontext_create() -> P;
+    perfcontext_destroy(context: P);
+    perfcontext_reset(context: P);
+    perfcontext_report(context: P, without_zeros: u8) -> Text;
+    merge_cf(
+        db: P, options: P, handle: P, key: Bytes, key_len: usize, value: Bytes, len: usize,
+        error: Failure
+    );
+    writeoptions_set_sync(options: P, on: u8);
     writeoptions_create() -> P;
     writeoptions_destroy(options: P);
     writeoptions_disable_WAL(options: P, disable: c_int);
@@ -121,9 +148,13 @@ functions! {
 }
 
 impl Library {
-    /// Loads the library at `path`, which runs its code, or else the system's.
-    pub fn load(path: Option<&Path>) -> Result<&'static Self, Status> {
-        // SAFETY: loading RocksDB runs only its own static constructors.
+    /// Loads the library at `path`, or else the system's.
+    ///
+    /// # Safety
+    /// That file is RocksDB, if it is a library at all: its code runs, and is trusted to keep to
+    /// `rocksdb/c.h`.
+    pub unsafe fn load(path: Option<&Path>) -> Result<&'static Self, Status> {
+        // SAFETY: the caller's promise. Loading RocksDB runs only its own static constructors.
         let open = |name: &OsStr| unsafe { libloading::Library::new(name) };
         let library = match path {
             Some(path) => open(path.as_os_str()).map_err(|error| {

@@ -5,7 +5,9 @@
 
 mod column;
 mod database;
+mod frozen;
 mod functions;
+mod merge;
 
 pub use self::column::{Change, Column};
 pub use self::database::{Access, Database};

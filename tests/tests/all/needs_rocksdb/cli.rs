@@ -1,7 +1,9 @@
 //! `downstack rocksdb`.
 
 use std::fs;
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
+use std::process::Command;
 
 use downstack_rocksdb::library::Change;
 use downstack_tests::{Ran, binary, downstack};
@@ -45,8 +47,10 @@ fn check_get_verify_and_bench_read_a_database_in_use_and_change_nothing() {
     );
     assert_eq!(report["filesystem_obstacle"], Value::Null);
 
-    let ran = run(&format!("get {url} {folder} fig plum"));
-    assert_eq!((ran.code, &*ran.out, &*ran.err), (Some(1), "ripe\n", "not found: \"plum\"\n"));
+    let ran = run(&format!("get {url} {folder} fig"));
+    assert_eq!((ran.code, &*ran.out, &*ran.err), (Some(0), "ripe\n", ""));
+    let ran = run(&format!("get {url} {folder} plum"));
+    assert_eq!((ran.code, &*ran.out, &*ran.err), (Some(1), "", "not found: \"plum\"\n"));
     let ran = run(&format!("get {folder} fig"));
     assert!(ran.err.contains("URL must be given") && ran.success() == "ripe\n");
 
@@ -68,10 +72,8 @@ fn check_get_verify_and_bench_read_a_database_in_use_and_change_nothing() {
         "{report}"
     );
     assert!(bench("--plain").json()["round_trips_per_get"].as_f64().unwrap() > 1.5);
-    assert_eq!(
-        ["", "--strict"].map(|it| run(&format!("verify {folder} --keys 9 {it}")).code),
-        [Some(0), Some(1)]
-    );
+    let ran = run(&format!("verify {folder} --keys 9"));
+    assert!(ran.code == Some(1) && ran.err.contains("nothing has been verified"), "{ran:?}");
     bench("--workload a").fails_with("downstack rocksdb fill");
     bench("--sampling 2").fails_with("sampling");
     run(&format!("fill {folder}")).fails_with("not empty");
@@ -125,7 +127,7 @@ fn descriptors_are_left_for_rocksdb() {
             .unwrap();
     }
     let keys: Vec<_> = (0..100).map(|row| String::from_utf8(super::key(row)).unwrap()).collect();
-    let mut get = std::process::Command::new("prlimit");
+    let mut get = Command::new("prlimit");
     get.arg("--nofile=200")
         .arg(binary("downstack"))
         .args(["rocksdb", "get", &db.url])
@@ -134,4 +136,26 @@ fn descriptors_are_left_for_rocksdb() {
     // Of 150, RocksDB has 100, and the process has some of its own.
     let pushed: u32 = ran.err.split(' ').next().unwrap().parse().unwrap();
     assert!((20..50).contains(&pushed) && ran.success() == "value\n".repeat(100));
+}
+
+#[test]
+#[ignore = "needs root and RocksDB: cargo xtask test"]
+fn a_privileged_program_loads_no_library_that_its_user_names() {
+    let site = Site::new();
+    let db = site.create("", "", &[]);
+    let program = site.mounted.path("downstack");
+    let run = |flags: &[&str]| {
+        let mut check = site.mounted.enter();
+        check.env("DOWNSTACK_ROCKSDB", "/dev/null").args(["./downstack", "rocksdb", "check"]);
+        Ran::of(check.arg(db.folder.file_name().unwrap()).args(flags), b"")
+    };
+    // By a child, so that no other test's child inherits the file open for writing.
+    Ran::of(Command::new("cp").arg(binary("downstack")).arg(&program), b"").success();
+    run(&[]).fails_with("/dev/null");
+
+    chown(&program, None, Some(65534)).unwrap();
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o2755)).unwrap();
+    let ran = run(&[]);
+    assert!(!ran.err.contains("/dev/null"), "{ran:?}");
+    run(&["--library", "/dev/null"]).fails_with("more privilege");
 }

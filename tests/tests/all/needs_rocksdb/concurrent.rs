@@ -36,7 +36,7 @@ struct World<'a> {
 }
 
 /// Stops the other threads, also when this one panics.
-struct Stop<'a>(&'a AtomicBool);
+pub(super) struct Stop<'a>(pub(super) &'a AtomicBool);
 
 impl Drop for Stop<'_> {
     fn drop(&mut self) {
@@ -209,7 +209,9 @@ fn race(site: &Site, seed: u64, compression: &str, index: &str) -> Counts {
 
     let family = db.family(|options| {
         options.reads_at_once = random.usize(1..=8);
-        options.cache_bytes = [0, 4096, u64::MAX, u64::MAX][random.usize(..4)];
+        // Without room for a filter, the gets that it would serve are left to RocksDB.
+        let least = if table.contains("filter_policy") { 2 } else { 0 };
+        options.cache_bytes = [0, 4096, u64::MAX, u64::MAX][random.usize(least..4)];
         options.use_page_cache = Some(random.u8(..5) == 0);
         options.sampling = 0.01;
     });
@@ -254,6 +256,7 @@ fn gets_return_only_what_rocksdb_would_under_every_kind_of_write() {
         Fallback::Entry,
         Fallback::CacheError,
         Fallback::Table,
+        Fallback::Folder,
     ] {
         assert_eq!(total.fallbacks_for(reason), 0, "{reason:?}");
     }

@@ -13,7 +13,7 @@ fn library_folder() -> PathBuf {
 }
 
 /// Where the compiler finds this release's headers and libraries, and then `libraries`.
-fn flags(libraries: &str) -> Vec<String> {
+pub(super) fn flags(libraries: &str) -> Vec<String> {
     let folder = library_folder();
     let headers =
         folder.ancestors().map(|it| it.join("include")).find(|it| it.join("rocksdb").exists());
@@ -77,15 +77,10 @@ fn the_rust_example_pushes_down_with_rocksdb_11() {
     pushes_down(program.env("LD_LIBRARY_PATH", library_folder()), &[]);
 }
 
-/// RocksDB 7.8's C API cannot tell, so this is skipped for it.
 #[test]
 #[ignore = "needs root and RocksDB: cargo xtask test"]
-fn another_shards_folder_is_noticed_with_rocksdb_11() {
-    let (mounted, prefix) = (Mounted::new(EXT4), scratch_dir());
-    let mut program = build(prefix.path(), "cc", "tests/fixtures/shards.c", &flags("-lrocksdb"));
-    let ran = Ran::of(
-        program.args(["first", "second"].map(|it| mounted.path(it))).arg(mounted.served.url()),
-        b"",
-    );
-    assert_eq!(ran.success(), "the folder is another database's");
+fn a_null_callback_or_argument_is_refused_with_a_code() {
+    let prefix = scratch_dir();
+    let mut program = build(prefix.path(), "cc", "tests/fixtures/rocksdb_nulls.c", &[]);
+    assert_eq!(Ran::of(program.arg(prefix.path()), b"").success(), "passed\n");
 }

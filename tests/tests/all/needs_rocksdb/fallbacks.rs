@@ -3,11 +3,11 @@
 use std::fs;
 use std::os::unix::fs::FileExt;
 
-use downstack_rocksdb::library::{Access, Change, Database};
+use downstack_rocksdb::library::Change;
 use downstack_rocksdb::{Fallback, Source};
 use downstack_tests::{Proxy, eventually};
 
-use super::{IS_NEW, LIBRARY, Site, compare, key, spread, value};
+use super::{IS_NEW, Site, compare, key, settle, spread, value};
 
 #[test]
 #[ignore = "needs root and RocksDB: cargo xtask test"]
@@ -150,7 +150,7 @@ fn without_snapshots_a_batch_falls_back_and_later_options_are_heeded() {
     spread(&db.column, 100, 1);
     let reader = db.reader(|_| ());
     let family = reader.family(db.column.clone());
-    reader.settle();
+    settle(&reader, &family);
     assert!(family.get(&key(1)).is_ok() && family.multi_get(&[key(1), key(2)]).len() == 2);
     assert_eq!(
         (family.counts().pushed_down, family.counts().fallbacks_for(Fallback::Options)),
@@ -172,17 +172,4 @@ fn without_snapshots_a_batch_falls_back_and_later_options_are_heeded() {
     eventually("it was ruled out", || {
         family.obstacle().is_some_and(|it| it.contains("merge_operator"))
     });
-}
-
-#[test]
-#[ignore = "needs root and RocksDB: cargo xtask test"]
-fn a_database_that_this_process_does_not_write_must_be_vouched_for() {
-    let site = Site::new();
-    let mut db = site.create("", "", &[]);
-    spread(&db.column, 100, 1);
-    let access = Access { write: false, direct: false, cache_bytes: 1 };
-    db.database = Database::open(&LIBRARY, &db.folder, "default", access).unwrap();
-    db.column = db.database.column("default").unwrap();
-    assert!(db.family(|_| ()).obstacle().unwrap().contains("set read_only"));
-    assert_eq!(db.family(|options| options.read_only = true).obstacle(), None);
 }

@@ -1,26 +1,34 @@
 //! Real RocksDB, on ext4 over the target's file. `cargo xtask test` runs these once for each
 //! release, since one process cannot hold two. `DOWNSTACK_ROCKSDB` names the library.
 
+mod application;
 mod cli;
 mod concurrent;
 mod examples;
 mod fallbacks;
+mod handles;
 mod tables;
+mod values;
+mod verdicts;
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use downstack_rocksdb::library::{Change, Column, Database, Library};
 use downstack_rocksdb::survey::Eligibility;
 use downstack_rocksdb::{Family, Options, Reader, Source, Tier};
-use downstack_tests::{EXT4, Mounted, noise};
+use downstack_tests::{EXT4, Mounted, eventually, noise};
 
 fn library_path() -> PathBuf {
     std::env::var_os("DOWNSTACK_ROCKSDB").expect("DOWNSTACK_ROCKSDB names librocksdb.so").into()
 }
 
-static LIBRARY: LazyLock<&Library> =
-    LazyLock::new(|| Library::load(Some(&library_path())).unwrap());
+#[expect(unsafe_code, reason = "a library's code runs when it is loaded")]
+static LIBRARY: LazyLock<&Library> = LazyLock::new(|| {
+    // SAFETY: whoever runs the tests names a RocksDB.
+    unsafe { Library::load(Some(&library_path())) }.unwrap()
+});
 
 /// Whether this is the newer of the two releases.
 static IS_NEW: LazyLock<bool> = LazyLock::new(|| {
@@ -32,7 +40,6 @@ static IS_NEW: LazyLock<bool> = LazyLock::new(|| {
 /// A filesystem, and the databases that a test makes on it.
 struct Site {
     mounted: Mounted,
-    made: std::cell::Cell<u32>,
 }
 
 /// A database, its folder, and its default column family.
@@ -45,15 +52,28 @@ struct Db {
 
 impl Site {
     fn new() -> Self {
-        Self { mounted: Mounted::new(EXT4), made: 0.into() }
+        Self { mounted: Mounted::new(EXT4) }
     }
 
     /// With a block cache too small to answer much.
     fn create(&self, options: &str, table: &str, families: &[&str]) -> Db {
-        let folder = self.mounted.path(&format!("db{}", self.made.replace(self.made.get() + 1)));
-        let options = format!("{options};block_based_table_factory={{block_cache=1;{table}}}");
-        let database =
-            Database::create(&LIBRARY, &folder, options.trim_start_matches(';'), families).unwrap();
+        static MADE: AtomicUsize = AtomicUsize::new(0);
+        let number = MADE.fetch_add(1, Ordering::Relaxed);
+        // Tests share a process, where a table is not pushed down while another of its name and
+        // size is open. Every table holds the host's name, so this gives each its own size.
+        let host = "x".repeat(100 + number % 64 * 11);
+        let table = format!("block_based_table_factory={{block_cache=1;{table}}}");
+        let options = format!("{options};db_host_id={host};{table}");
+        self.open(
+            self.mounted.path(&format!("db{number}")),
+            options.trim_start_matches(';'),
+            families,
+        )
+    }
+
+    /// Opens the database in `folder` for writing, or makes it.
+    fn open(&self, folder: PathBuf, options: &str, families: &[&str]) -> Db {
+        let database = Database::create(&LIBRARY, &folder, options, families).unwrap();
         Db {
             column: database.column("default").unwrap(),
             database,
@@ -77,9 +97,18 @@ impl Db {
     fn family(&self, change: impl FnOnce(&mut Options)) -> Family<Column> {
         let reader = self.reader(change);
         let family = reader.family(self.column.clone());
-        reader.settle();
+        settle(&reader, &family);
         family
     }
+}
+
+/// Waits until the tables are ready. A child that another test has forked holds our descriptors
+/// until its exec, so a new table can stay open for writing a little after its flush.
+fn settle(reader: &Reader, family: &Family<Column>) {
+    eventually("no table was open for writing", || {
+        reader.settle();
+        !family.unusable_tables().iter().any(|why| why.contains("open for writing"))
+    });
 }
 
 fn key(row: usize) -> Vec<u8> {

@@ -9,7 +9,7 @@ use downstack_rocksdb::survey::Survey;
 use downstack_rocksdb::{Fallback, LiveTable, Source, Tier};
 use downstack_tests::{eventually, noise};
 
-use super::{IS_NEW, Site, compare, key, spread, value};
+use super::{IS_NEW, Site, compare, key, settle, spread, value};
 
 fn formats() -> std::ops::RangeInclusive<u32> {
     2..=if *IS_NEW { 7 } else { 5 }
@@ -112,7 +112,7 @@ fn a_get_takes_one_round_trip_and_none_for_blocks_in_the_page_cache() {
     other.write(&[Change::Put(&key(1500), b"other")]).and_then(|()| other.flush()).unwrap();
     let reader = db.reader(|options| (options.use_page_cache, options.reads_at_once) = (None, 1));
     let (family, other) = (reader.family(db.column.clone()), reader.family(other));
-    reader.settle();
+    settle(&reader, &family);
     let get = || {
         let (counts, traffic) = (family.counts(), reader.traffic());
         assert_eq!(family.get(&key(1500)).unwrap(), Some(value(1500, 100)));
@@ -222,6 +222,8 @@ fn a_table_with_any_bytes_changed_causes_no_panic() {
     let (listed, folder) =
         (Listed(db.column.tables().unwrap()), tempfile::tempdir_in("/dev/shm").unwrap());
     let bytes = fs::read(db.folder.join(&listed.0[0].name)).unwrap();
+    // Its table would be the copy's twin.
+    drop(db);
     let copy = fs::File::create(folder.path().join(&listed.0[0].name)).unwrap();
     let (keys, mut refused): (Vec<_>, _) = ((0..40).step_by(5).map(key).collect(), 0);
     for at in 0..bytes.len() {
@@ -241,19 +243,15 @@ fn a_table_with_any_bytes_changed_causes_no_panic() {
 fn multi_get_pushes_every_miss_down_and_heeds_a_range_deletion_in_the_memtable() {
     let site = Site::new();
     for table in ["", "index_type=kTwoLevelIndexSearch;metadata_block_size=64"] {
-        // On a busy machine one key may fall back, and then the whole batch does.
-        eventually("a batch was pushed down", || {
-            let db = site.create("", table, &[]);
-            spread(&db.column, 3000, 2);
-            db.column.write(&[Change::DeleteRange(&key(1000), &key(2000))]).unwrap();
-            let (family, rows) = (db.family(|_| ()), || (5..3000).step_by(10).chain([5]));
-            let expected = rows().map(|row| Ok((row / 1000 != 1).then(|| value(row as u64, 100))));
-            assert!(family.multi_get(&Vec::from_iter(rows().map(key))) == Vec::from_iter(expected));
-            assert_eq!(family.multi_get::<&[u8]>(&[]), []);
-            let counts = family.counts();
-            eprintln!("{counts:?}");
-            (counts.pushed_down, counts.cached) == (201, 100)
-        });
+        let db = site.create("disable_auto_compactions=true", table, &[]);
+        spread(&db.column, 3000, 2);
+        db.column.write(&[Change::DeleteRange(&key(1000), &key(2000))]).unwrap();
+        let (family, rows) = (db.family(|_| ()), || (5..3000).step_by(10).chain([5]));
+        let expected = rows().map(|row| Ok((row / 1000 != 1).then(|| value(row as u64, 100))));
+        assert!(family.multi_get(&Vec::from_iter(rows().map(key))) == Vec::from_iter(expected));
+        assert_eq!(family.multi_get::<&[u8]>(&[]), []);
+        let counts = family.counts();
+        assert_eq!((counts.pushed_down, counts.cached), (201, 100), "{counts:?}");
     }
 }
 
@@ -272,7 +270,7 @@ fn families_share_the_room_for_tables_and_a_tokio_thread_may_read() {
         let reader = db.reader(|options| options.tables_max = 4);
         let (first, second) = (reader.family(db.column.clone()), reader.family(other));
         let pushed = |family: &downstack_rocksdb::Family<Column>| {
-            reader.settle();
+            settle(&reader, family);
             let before = family.counts();
             assert!((0..4).all(|row| family.get(&key(row)).unwrap().is_some()));
             (family.counts() - before).pushed_down

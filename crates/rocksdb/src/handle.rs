@@ -1,0 +1,54 @@
+//! Asks a handle whether its memtables can hold part of a value.
+//!
+//! A cache-only read is Incomplete both for a key that the memtables lack and for one that has a
+//! merge operand there. The OPTIONS file cannot settle whether there are such operands: a read-only
+//! handle writes none, and old releases open a database even if they fail to write it.
+
+use crate::Source;
+use crate::format::hash;
+
+/// What is known of a handle that pushdown can serve.
+pub(crate) enum Handle {
+    /// It has no merge operator, and no wrapper that changes what is written.
+    Writer,
+    /// It may have a merge operator, but its memtables never change.
+    ReadOnly(Unflushed),
+}
+
+impl Handle {
+    /// Fails with the reason why pushdown cannot serve `source`.
+    pub(crate) fn of(source: &impl Source) -> Result<Self, String> {
+        let status = source.try_merge().ok_or(
+            "the handle cannot be asked whether it has a merge operator; build with the present \
+             headers, or implement Source::try_merge",
+        )?;
+        if status.contains("Provide a merge_operator") {
+            Ok(Self::Writer)
+        } else if status.contains("read only mode") || status.contains("compacted db mode") {
+            let keys = source.unflushed_keys();
+            let keys = keys.ok_or("its memtable cannot be listed, and may hold merge operands")?;
+            Ok(Self::ReadOnly(Unflushed::new(&keys)))
+        } else if status.contains("secondary mode") {
+            Err("the handle is a secondary instance".into())
+        } else {
+            Err("the handle has a merge operator, or a wrapper as for TTL or transactions".into())
+        }
+    }
+}
+
+/// The keys in a read-only handle's memtables, as sorted hashes.
+#[derive(Default)]
+pub(crate) struct Unflushed(Vec<u64>);
+
+impl Unflushed {
+    fn new(keys: &[Vec<u8>]) -> Self {
+        let mut hashes: Vec<u64> = keys.iter().map(|key| hash::new(key)).collect();
+        hashes.sort_unstable();
+        Self(hashes)
+    }
+
+    #[inline]
+    pub(crate) fn may_have(&self, key: &[u8]) -> bool {
+        !self.0.is_empty() && self.0.binary_search(&hash::new(key)).is_ok()
+    }
+}

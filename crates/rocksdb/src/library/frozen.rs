@@ -1,0 +1,173 @@
+//! A database as it was at one moment, for a read-only open beside a writer.
+//!
+//! RocksDB's own read-only open fails when a compaction deletes a table under it, and misses writes
+//! when a flush deletes a log. In 7.8 it also deletes the tables that wait in the trash. So it is
+//! given a temporary folder, with a copy of the MANIFEST and links to files that are held open.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use rustix::process::{Resource, getrlimit};
+use tempfile::TempDir;
+
+use crate::folder::{Folder, Pin, target_of};
+
+/// How often the folder is listed, in search of a listing during which the MANIFEST did not grow.
+const LISTINGS_MAX: usize = 256;
+/// CURRENT holds one file name.
+const CURRENT_BYTES_MAX: u64 = 256;
+/// Tables are held if they take at most one in this many of the process's descriptors. RocksDB and
+/// the reader need as many each.
+const DESCRIPTORS_DIVISOR: u64 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    /// A table or a blob file.
+    Data,
+    Log,
+    Settings,
+}
+
+impl Kind {
+    /// `None` for a file that an open does not need.
+    fn of(name: &str) -> Option<Self> {
+        let is_number = |text: &str| text.parse::<u64>().is_ok();
+        match name.split_once('.') {
+            Some((number, "sst" | "ldb" | "blob")) if is_number(number) => Some(Self::Data),
+            Some((number, "log")) if is_number(number) => Some(Self::Log),
+            None if name == "IDENTITY" => Some(Self::Settings),
+            None if name.strip_prefix("OPTIONS-").is_some_and(is_number) => Some(Self::Settings),
+            _ => None,
+        }
+    }
+}
+
+fn list(folder: &Folder) -> io::Result<Vec<(String, Kind)>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder.path())? {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        files.extend(Kind::of(&name).map(|kind| (name, kind)));
+    }
+    Ok(files)
+}
+
+/// Opens a file without waiting, should it be a pipe.
+fn open_regular(path: &Path) -> io::Result<File> {
+    if !fs::metadata(path)?.is_file() {
+        return Err(io::Error::other("CURRENT or the MANIFEST is not a regular file"));
+    }
+    File::open(path)
+}
+
+#[derive(Debug)]
+pub(super) struct Frozen {
+    links: TempDir,
+    folder: Folder,
+    /// Where the logs are, if not in `folder`.
+    logs: Option<Folder>,
+    holds_data: bool,
+    /// Each file that has a link, and its descriptor if it is held.
+    linked: HashMap<String, Option<Pin>>,
+}
+
+impl Frozen {
+    /// `wal_dir` is that option's value. A copy of a database has logs of its own, and still names
+    /// the original's.
+    pub(super) fn new(folder: &Path, wal_dir: Option<&Path>) -> io::Result<Self> {
+        let folder = Folder::open(folder)?;
+        let files = list(&folder)?;
+        let has_logs = files.iter().any(|(_, kind)| *kind == Kind::Log);
+        let open_logs = |path| {
+            let explain = |error| io::Error::other(format!("wal_dir is {path:?}: {error}"));
+            Folder::open(path).map_err(explain)
+        };
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let mut this = Self {
+            links: tempfile::tempdir()?,
+            folder,
+            logs: wal_dir.filter(|_| !has_logs).map(open_logs).transpose()?,
+            holds_data: files.len() as u64 <= limit / DESCRIPTORS_DIVISOR,
+            linked: HashMap::new(),
+        };
+        let mut failure = io::Error::other("its writer never leaves the MANIFEST alone");
+        for _ in 0..LISTINGS_MAX {
+            match this.try_to_freeze() {
+                Ok(true) => return Ok(this),
+                Ok(false) => {}
+                // The writer has begun a new MANIFEST, unless there is none at all.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    failure =
+                        io::Error::other("CURRENT, or the MANIFEST that it names, is missing");
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Err(failure)
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        self.links.path()
+    }
+
+    /// Whether no log has been renamed, as it is before the writer reuses or truncates it.
+    pub(super) fn has_its_logs(&self) -> bool {
+        let logs = self.linked.iter().filter(|(name, _)| Kind::of(name) == Some(Kind::Log));
+        let mut pins = logs.filter_map(|(name, pin)| Some((name, pin.as_ref()?)));
+        pins.all(|(name, pin)| target_of(pin.path()).is_some_and(|path| path.ends_with(name)))
+    }
+
+    /// The writer deletes a file only after it has said so in the MANIFEST. So if that stays the
+    /// same during a listing, the listing has every file that it needs.
+    fn try_to_freeze(&mut self) -> io::Result<bool> {
+        let name = self.manifest_name()?;
+        let manifest = open_regular(&self.folder.path().join(&name))?;
+        let len = manifest.metadata()?.len();
+        // A listing can miss a log that is begun during it, and yet have the next one.
+        let has_new_logs = self.link_new_files()?;
+        if has_new_logs || manifest.metadata()?.len() != len || self.manifest_name()? != name {
+            return Ok(false);
+        }
+        io::copy(&mut manifest.take(len), &mut File::create(self.path().join(&name))?)?;
+        fs::write(self.path().join("CURRENT"), format!("{name}\n"))?;
+        Ok(true)
+    }
+
+    fn manifest_name(&self) -> io::Result<String> {
+        let current = open_regular(&self.folder.path().join("CURRENT"))?;
+        let text = io::read_to_string(current.take(CURRENT_BYTES_MAX))?;
+        let name = text.trim_end();
+        match name.strip_prefix("MANIFEST-").map(str::parse::<u64>) {
+            Some(Ok(_)) => Ok(name.into()),
+            _ => Err(io::Error::other("CURRENT does not name a MANIFEST")),
+        }
+    }
+
+    /// Returns whether any was a log.
+    fn link_new_files(&mut self) -> io::Result<bool> {
+        let mut files =
+            Vec::from_iter(list(&self.folder)?.into_iter().map(|it| (&self.folder, it)));
+        if let Some(logs) = &self.logs {
+            files.extend(
+                list(logs)?.into_iter().filter(|it| it.1 == Kind::Log).map(|it| (logs, it)),
+            );
+        }
+        let mut has_new_logs = false;
+        for (folder, (name, kind)) in files {
+            if self.linked.contains_key(&name) {
+                continue;
+            }
+            let path = folder.path().join(&name);
+            let pin = match (kind != Kind::Data || self.holds_data).then(|| Pin::new(&path)) {
+                Some(Err(error)) if error.kind() == io::ErrorKind::NotFound => continue,
+                pin => pin.transpose()?,
+            };
+            symlink(pin.as_ref().map_or(&*path, Pin::path), self.links.path().join(&name))?;
+            self.linked.insert(name, pin);
+            has_new_logs |= kind == Kind::Log;
+        }
+        Ok(has_new_logs)
+    }
+}
