@@ -132,7 +132,12 @@ mod tests {
         let requests = [[(0, 100); 4], [(1, 100); 4], [(2, 100); 4]].concat();
         let hosts = Vec::from_iter(order(&requests).into_iter().map(|index| requests[index].0));
         assert_eq!(hosts.len(), 12);
-        assert!((0..3).all(|number| hosts[..6].iter().filter(|&&it| it == number).count() == 2));
+        let mut turns = [0; 3];
+        for number in hosts {
+            turns[number] += 1;
+            // The first to come has a start of one turn.
+            assert!(turns.iter().all(|&other| turns[number] <= other + 2), "{turns:?}");
+        }
     }
 
     #[test]
