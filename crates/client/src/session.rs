@@ -78,16 +78,18 @@ impl Session {
             Some(nsid) => nsid,
             None => only_namespace(&admin.connection, subsystem).await?,
         };
-        let (queues, depth) = open_queues(dialer, &admin, subsystem, &controller).await?;
-        let admin = admin.connection;
-        let event = subscribe(&admin, &controller).await?;
-        // Only now, so that the answer is that of the target which the I/O queues have joined.
-        let disk = describe(&admin, subsystem, nsid).await?;
+        let event = subscribe(&admin.connection, &controller).await?;
+        // Before any I/O queue: after that, our target hides an NSID that has had another disk.
+        let disk = describe(&admin.connection, subsystem, nsid).await?;
         let transfer_bytes =
             controller.transfer_bytes_max().unwrap_or(u64::MAX).min(TRANSFER_BYTES_MAX) as usize;
         if transfer_bytes < disk.block_bytes as usize {
             return Err(Error::Protocol("its largest transfer is less than a block".into()));
         }
+        let (queues, depth) = open_queues(dialer, &admin, subsystem, &controller).await?;
+        let admin = admin.connection;
+        // Had the target restarted meanwhile, the queues could have joined another's controller.
+        admin.call(Command::keep_alive(), &[], Returns::Exactly(0)).await?;
         let registrations = Registrations::negotiate(&admin, &controller).await?;
         let session = Arc::new(Self {
             admin,

@@ -161,6 +161,8 @@ fn another_disk_behind_the_nsid_of_a_live_connection_is_noticed() {
     }
     eventually("the client noticed", || matches!(disk.read(0, 1), Err(Error::Replaced)));
     assert!(matches!(disk.write(0, &[1; 512]), Err(Error::Replaced)));
+    let anew = connect(&format!("{}/{NQN}/1", served.url()), |_| ()).unwrap();
+    assert_eq!(anew.read(0, 1).unwrap(), [0]);
 }
 
 #[test]
