@@ -268,6 +268,11 @@ fn chain(bytes: Range<usize>, rng: &mut Rng) -> (Command, Vec<u8>) {
     let parts = [read(bytes.start..middle), read(middle..bytes.end)];
     let script =
         script.read(&parts[usize::from(middle == bytes.start)..]).return_input(bytes.len() as u32);
+    push_down(&script)
+}
+
+/// The command that has the puppet follow `script`, and its data.
+pub(super) fn push_down(script: &Script) -> (Command, Vec<u8>) {
     let request = Request {
         function: 1,
         files: &[wire::WHOLE_NAMESPACE],

@@ -4,8 +4,6 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use downstack_chain::wire::{self, Request};
-use downstack_chain::{Budget, Reads};
 use downstack_nvme::Command;
 use downstack_nvme::host::Returns;
 use downstack_policy::Read;
@@ -14,7 +12,7 @@ use fastrand::Rng;
 
 use super::Target;
 use super::disk::{BLOCK_BYTES, BLOCKS, bytes_of};
-use super::host::{IN_CAPSULE_BYTES, Link, connect};
+use super::host::{IN_CAPSULE_BYTES, Link, connect, push_down};
 use super::world::{Faults, STEP, World};
 use crate::limits::{IDLE_TIME, STALL_TIME_MAX};
 use crate::worker::MemoryLimits;
@@ -208,18 +206,11 @@ fn past_the_budget_the_host_that_hoards_is_closed_and_no_other() {
     // A chain's reads and its answer cannot be cut into pieces.
     let whole = Read { file: 0, offset: 0, len: DISK_BYTES as u32 };
     let script = Script::default().read(&[whole; 4]).return_input(4 * DISK_BYTES as u32);
-    let request = Request {
-        function: 1,
-        files: &[wire::WHOLE_NAMESPACE],
-        reads: Reads::default(),
-        scratch: script.query(),
-        budget: Budget::MAX,
-    };
-    let (command, parts) = request.encode(1);
+    let (command, data) = push_down(&script);
     let mut hoarders = Vec::new();
     for _ in 0..48 {
         let mut link = rig.connect(2, 8);
-        rig.submit(&mut link, command, &parts.concat(), Returns::AtMost(1 << 20));
+        rig.submit(&mut link, command, &data, Returns::AtMost(1 << 20));
         (0..20).for_each(|_| rig.turn());
         hoarders.push(link);
     }

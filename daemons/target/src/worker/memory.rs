@@ -95,8 +95,15 @@ impl Connection {
         // A batch is filled until it passes the allowance, so twice that is usual.
         self.spare.trim(2 * allowance);
         if memory.socket_bytes >= allowance / MEASURING_DIVISOR {
-            memory.socket_bytes = cx.driver.socket_bytes(self.id);
+            self.measure_socket(cx);
         }
+    }
+
+    /// Replaces the estimate of the socket by what it holds, and may still take of a send.
+    fn measure_socket<D: Driver>(&mut self, cx: &mut Context<D>) {
+        let measured = cx.driver.socket_bytes(self.id);
+        let room = self.memory.unsent_limit.saturating_sub(measured);
+        self.memory.socket_bytes = measured + self.sending.unwrap_or(0).min(room);
     }
 
     /// Says whether it has been active since the last call or its socket holds something, and
@@ -109,7 +116,7 @@ impl Connection {
         }
         // A socket that is not read fills without any event.
         if active || !self.receiving || self.memory.socket_bytes > 0 {
-            self.memory.socket_bytes = cx.driver.socket_bytes(self.id) + self.sending.unwrap_or(0);
+            self.measure_socket(cx);
         }
         self.account(cx);
         active || !self.receiving || self.memory.socket_bytes > 0
@@ -138,6 +145,8 @@ impl<D: Driver> Worker<D> {
     pub(super) fn shed(&mut self) {
         let cx = &mut self.context;
         for (_, connection) in &mut self.connections {
+            // Nobody is closed for an estimate, or for memory that is only kept.
+            connection.measure_socket(cx);
             connection.release_unused();
             connection.account(cx);
         }
