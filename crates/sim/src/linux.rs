@@ -13,7 +13,7 @@ const INACTIVE: List = List::new(0);
 const ACTIVE: List = List::new(1);
 const SHADOWS: Ghosts = Ghosts::new(0);
 /// `SWAP_CLUSTER_MAX`: reclaim decides what to scan once for so many pages.
-const CLUSTER_PAGES: u32 = 32;
+pub(crate) const CLUSTER_PAGES: u32 = 32;
 const GIB_PAGES: u64 = 1 << 18;
 
 #[derive(Clone, Copy, FromZeros)]
@@ -36,14 +36,19 @@ pub(crate) struct Linux {
     owed: u64,
 }
 
+/// Whether active pages should be moved to the inactive list, given how many each list has.
+pub(crate) fn is_inactive_low(inactive: u64, active: u64) -> bool {
+    let ratio = (10 * ((inactive + active) / GIB_PAGES)).isqrt().max(1);
+    inactive * ratio < active
+}
+
 impl Linux {
     /// Both lists are scanned at a rate in proportion to their lengths, or else only the inactive.
     fn start_cluster(&mut self, cache: &Cache<Page>) {
         let (inactive, active) = (cache.pages(INACTIVE), cache.pages(ACTIVE));
-        let ratio = (10 * ((inactive + active) / GIB_PAGES)).isqrt().max(1);
         // A cache of a few pages must not be turned over in one go.
         self.cluster_left = CLUSTER_PAGES.min((inactive + active).div_ceil(16) as u32);
-        if mem::take(&mut self.has_refaulted) || inactive * ratio < active {
+        if mem::take(&mut self.has_refaulted) || is_inactive_low(inactive, active) {
             self.owed += u64::from(self.cluster_left) * active;
         }
     }

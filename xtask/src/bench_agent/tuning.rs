@@ -46,9 +46,9 @@ impl Args {
         let mut bench = Bench::new(self.folder, self.parent, self.shrink)?;
         bench.is_repeated = true;
         println!(
-            "| Case | Policy | Misses, predicted | Live | Error, points | MiB read | Against the kernel | Of the best saving, switches |"
+            "| Case | Policy | MiB read, predicted | Live | Against the kernel, predicted | Live | Of the best saving, switches |"
         );
-        println!("|---|---|---|---|---|---|---|---|");
+        println!("|---|---|---|---|---|---|---|");
         for &case in if self.cases.is_empty() { &CASES[..] } else { &self.cases } {
             match case.lacks() {
                 Some(package) => {
@@ -69,20 +69,15 @@ fn compare(case: Case, bench: &Bench) -> Result<()> {
         bench.downstack().args(["tune", "--json", RECORDING]).stderr(Stdio::inherit()).output()?;
     let advice: Value = serde_json::from_slice(&tuned.stdout).context("tune has failed")?;
     let standings = advice["standings"].as_array().context("tune has no standings")?;
-    let bytes_used = number(&advice["accesses"]) * rustix::param::page_size() as f64;
     let kernel = measure("kernel")?;
     let print = |policy: &str, score: Option<&Value>, live: &Figures, remark: String| {
-        let ratio = 100.0 * live.whole_bytes / bytes_used;
-        let predicted = score.map(|it| 100.0 * number(&it["whole_miss_ratio"]));
-        let [predicted, error] = predicted.map_or_else(Default::default, |it| {
-            [format!("{it:.1}%"), format!("{:+.1}", it - ratio)]
-        });
-        let (mib, change) =
-            (live.whole_bytes / MIB as f64, live.whole_bytes / kernel.whole_bytes - 1.0);
+        let [predicted_mib, predicted_change] =
+            score.map_or_else(Default::default, |score| prediction(&advice, score));
+        let mib = live.whole_bytes / MIB as f64;
+        let change = 100.0 * (live.whole_bytes / kernel.whole_bytes - 1.0);
         println!(
-            "| {} | {policy} | {predicted} | {ratio:.1}% | {error} | {mib:.0} | {:+.1}% | {remark} |",
-            case.name(),
-            100.0 * change
+            "| {} | {policy} | {predicted_mib} | {mib:.0} | {predicted_change} | {change:+.1}% | {remark} |",
+            case.name()
         );
     };
     print("kernel", Some(&advice["kernel"]), &kernel, String::new());
@@ -102,4 +97,21 @@ fn compare(case: Case, bench: &Bench) -> Result<()> {
     };
     print("auto", None, &auto, format!("{share}, {}", auto.switches));
     Ok(())
+}
+
+/// What `tune` expects a policy to read, and that against the kernel, each with any error that it gives.
+fn prediction(advice: &Value, score: &Value) -> [String; 2] {
+    let mib = |bytes: &Value| number(bytes) / MIB as f64;
+    let read = mib(&score["read_bytes"]);
+    let change = 100.0 * (read / mib(&advice["kernel"]["read_bytes"]) - 1.0);
+    if *score == advice["kernel"] {
+        [format!("{read:.0} ± {:.0}", mib(&advice["kernel_error_bytes"])), String::new()]
+    } else if *score == advice["best"] {
+        [
+            format!("{read:.0} ± {:.0}", mib(&advice["best_error_bytes"])),
+            format!("{change:+.1}% ± {:.1}", 100.0 * number(&advice["gain_error"])),
+        ]
+    } else {
+        [format!("{read:.0}"), format!("{change:+.1}%")]
+    }
 }

@@ -1,6 +1,6 @@
 //! What a recording tells besides its accesses.
 
-use super::{Borrowing, Deed, Ending, Event, Header, Tick};
+use super::{Borrowing, Deed, Ending, Event, Header, Holdings, Tick};
 
 /// Beyond this many moments, every other one is dropped.
 const MOMENTS_MAX: usize = 4096;
@@ -24,6 +24,7 @@ pub struct Facts {
     pub last: Tick,
     /// There is none if the recorder was killed.
     pub ending: Option<Ending>,
+    pub(crate) holdings: Holdings,
     /// Ticks at even intervals, each with `used_pages` at the time.
     moments: Vec<(Tick, u64)>,
     ticks: u64,
@@ -38,6 +39,7 @@ impl Facts {
 
     #[inline]
     pub(crate) fn note_event(&mut self, event: &Event) {
+        self.holdings.note(event);
         let pages = u64::from(event.pages);
         match event.deed {
             Deed::Read => self.used_pages += pages,

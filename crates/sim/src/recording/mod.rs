@@ -2,6 +2,7 @@
 
 mod borrowing;
 mod facts;
+mod holdings;
 mod reader;
 mod writer;
 
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::borrowing::{Borrowed, Borrowing};
 pub use self::facts::Facts;
+pub(crate) use self::holdings::{Holding, Holdings};
 pub(crate) use self::reader::Reader;
 pub use self::writer::Writer;
 

@@ -1,21 +1,22 @@
 //! What tuning has found, as figures and as sentences.
 
-use downstack_control::agent::Selector;
-use downstack_control::{Size, Spec};
+use downstack_control::Size;
 use serde::Serialize;
 
 use super::detail::Detail;
-use super::sample::{Misses, Sample};
-use super::{CHECKED, Levels, Question, Split};
-use crate::Survey;
-use crate::recording::{Facts, Header};
+use super::sample::Sample;
+use super::{CHECKED, Levels, Question, Score, Split, Verdict};
+use crate::recording::{Ending, Facts};
 
 /// Beyond these, the result comes with a doubt.
-const MODEL_ERROR_MAX: f64 = 0.03;
+const MISFIT_MAX: f64 = 0.1;
 const MAPPED_SHARE_MAX: f64 = 0.1;
 const LOST_SHARE_MAX: f64 = 0.01;
+const LATE_LOSS_MAX: f64 = 0.05;
 /// A policy needs the cache to turn over about this often before it shows what it can do.
 const TURNOVERS_MIN: f64 = 3.0;
+/// What is taken for the misfit of a model that cannot be compared with its recording.
+const MISFIT_UNKNOWN: f64 = 0.1;
 
 /// The answer to a [`Question`].
 #[derive(Serialize)]
@@ -30,6 +31,10 @@ pub struct Advice {
     pub sample: f64,
     /// What really happened, in the whole of a recording.
     pub recorded_miss_ratio: Option<f64>,
+    /// How the model compares with that. There is none unless the whole recording was read.
+    pub fit: Option<Fit>,
+    /// The largest window of readahead in the model. Only a recording has readahead.
+    pub readahead_bytes: Option<u64>,
     /// As they were given.
     pub levels: Option<Levels>,
     /// The cheapest of `splits`.
@@ -45,44 +50,13 @@ pub struct Advice {
     pub(super) detail: Option<Detail>,
 }
 
-/// Which policy the page cache should have.
-#[derive(Serialize)]
-pub struct Verdict {
-    /// Whether `best` clearly does, in both parts of the trace.
-    pub beats_kernel: bool,
-    /// The share of the kernel's misses that it saves, in the part that was not searched.
-    pub gain: f64,
-    /// How many policies and settings were simulated.
-    pub tried: usize,
-    /// The first of `standings`.
-    pub best: Score,
-    /// By the model `linux`.
-    pub kernel: Score,
-    /// What no policy can beat over the whole trace. In a part of it, one may.
-    pub belady: Score,
-    /// The memory with which the kernel would miss as little as `best` does.
-    pub kernel_needs_bytes: Option<u64>,
-    /// That with which `best` would miss as much as the kernel does.
-    pub policy_needs_bytes: Option<u64>,
-    /// For the agent's file.
-    pub configuration: Option<String>,
-    /// In the order of the part that was searched.
-    pub standings: Vec<Score>,
-}
-
-/// How one policy did, with the agent's headroom taken from its cache.
-#[derive(Clone, Serialize)]
-pub struct Score {
-    /// With its settings.
-    pub policy: Spec,
-    /// In the part that was not searched.
-    pub miss_ratio: f64,
-    /// In the part that was, which starts cold.
-    pub searched_miss_ratio: f64,
-    /// In both.
-    pub whole_miss_ratio: f64,
-    #[serde(skip)]
-    pub(super) misses: Misses,
+/// The bytes that were read from disk while the recording was made.
+#[derive(Clone, Copy, Serialize)]
+pub struct Fit {
+    /// In fact.
+    pub recorded_bytes: u64,
+    /// By the model of the kernel, with the recorded limit.
+    pub model_bytes: u64,
 }
 
 pub(super) fn percent(ratio: f64) -> String {
@@ -102,6 +76,8 @@ impl Advice {
             accesses: sample.uses,
             sample: sample.share,
             recorded_miss_ratio: facts.and_then(Facts::miss_ratio),
+            fit: None,
+            readahead_bytes: None,
             levels: question.levels,
             split: None,
             splits: Vec::new(),
@@ -111,33 +87,66 @@ impl Advice {
         }
     }
 
-    pub(super) fn add_doubts(&mut self, survey: &Survey, pages: u64, facts: Option<&Facts>) {
-        let Some(Verdict { kernel, .. }) = &self.verdict else { return };
-        let turnovers = kernel.whole_miss_ratio * self.accesses as f64 / pages as f64;
-        if survey.distinct > pages && turnovers < TURNOVERS_MIN {
+    /// How far the model is from the recording, as a share of what that read.
+    pub(super) fn misfit(&self) -> f64 {
+        match (self.fit, self.readahead_bytes) {
+            (Some(Fit { recorded_bytes: real, model_bytes: model }), _) => {
+                real.abs_diff(model) as f64 / real.max(model).max(1) as f64
+            }
+            (None, Some(_)) => MISFIT_UNKNOWN,
+            (None, None) => 0.0,
+        }
+    }
+
+    pub(super) fn add_doubts(&mut self, sample: &Sample, pages: u64, facts: Option<&Facts>) {
+        let Some(Verdict { kernel, best, beats_kernel, .. }) = &self.verdict else { return };
+        let turnovers = kernel.miss_ratio * self.accesses as f64 / pages as f64;
+        if sample.distinct > pages && turnovers < TURNOVERS_MIN {
             self.doubts.push(format!(
                 "The misses fill the cache only {turnovers:.1} times. A longer trace would tell more."
             ));
         }
-        let Some(facts) = facts else { return };
-        let share = |count: u64| count as f64 / facts.used_pages.max(1) as f64;
-        let is_as_recorded = facts.limit_bytes() == Some(self.memory_bytes)
-            && facts.used_pages == self.accesses
-            && self.levels.is_none();
-        if let Some(real) = self.recorded_miss_ratio.filter(|_| is_as_recorded)
-            && (real - kernel.whole_miss_ratio).abs() > MODEL_ERROR_MAX
-        {
+        let [ours, theirs] = [best, kernel].map(|it| it.misses.within(CHECKED) as f64);
+        if *beats_kernel && ours > theirs * (1.0 + LATE_LOSS_MAX) {
             self.doubts.push(format!(
-                "The recording missed {}, and the model of the kernel misses {}. Unless a policy was in charge, \
-                 the cause is readahead that was never read, or files that another cgroup had cached.",
-                percent(real),
-                percent(kernel.whole_miss_ratio)
+                "{} wins early, and reads more than the kernel in the last {}% of the trace. \
+                 If the workload goes on as it ends, use auto.",
+                best.policy,
+                CHECKED.len()
             ));
         }
-        if share(facts.mapped_pages) > MAPPED_SHARE_MAX {
+        if let Some(facts) = facts {
+            self.add_recordings_doubts(facts);
+        }
+    }
+
+    fn add_recordings_doubts(&mut self, facts: &Facts) {
+        if let Some(fit) = self.fit.filter(|_| self.misfit() > MISFIT_MAX) {
+            self.doubts.push(format!(
+                "The recording read {}, and the model of it reads {}. The error counts that. The cause \
+                 may be a policy that was in charge, the kernel's multi-generational LRU, or an application that prefetches.",
+                Size(fit.recorded_bytes),
+                Size(fit.model_bytes)
+            ));
+        }
+        if let Some(bytes) = facts.borrowed_bytes() {
+            self.doubts.push(format!(
+                "{} was in other cgroups' cache. The figures are those of a run that has to read it, as after --cold PATH.",
+                Size(bytes)
+            ));
+        }
+        if facts.ending != Some(Ending::Over) {
+            self.doubts.push(
+                "The figures end where the trace does, which may be before the workload did."
+                    .into(),
+            );
+        }
+        let share = |count: u64| count as f64 / facts.used_pages.max(1) as f64;
+        let mapped = facts.holdings.0.iter().filter(|it| it.was_held).map(|it| it.mapped).sum();
+        if share(mapped) > MAPPED_SHARE_MAX {
             self.doubts.push(format!(
                 "{} of the accesses are page faults. A policy can neither see later uses of a mapped page nor evict it.",
-                percent(share(facts.mapped_pages))
+                percent(share(mapped))
             ));
         }
         if share(facts.last.lost_events) > LOST_SHARE_MAX {
@@ -175,12 +184,24 @@ impl Advice {
         if sample < 1.0 {
             text += &format!(", estimated from {} of the pages", percent(sample));
         }
-        text.extend(self.verdict.as_ref().map(|it| {
-            format!(
-                ". {} policies and settings were tried on the first {}%, and the figures are those of the rest, with the agent's headroom counted",
-                it.tried, CHECKED.start
-            )
-        }));
+        if let Some(verdict) = &self.verdict {
+            text += &format!(
+                ". {} policies and settings were tried. The figures are for the whole trace, with its start and the agent's headroom",
+                verdict.tried
+            );
+        }
+        text += &match self.readahead_bytes {
+            None => ". A miss reads one page, with no readahead".into(),
+            Some(0) => {
+                ". The model has no readahead, as the recording seems to have had none".into()
+            }
+            Some(bytes) => format!(". The model reads ahead by up to {}", Size(bytes)),
+        };
+        if let Some(Fit { recorded_bytes, model_bytes }) = self.fit {
+            let [recorded, model] = [recorded_bytes, model_bytes].map(Size);
+            text +=
+                &format!(". For the recording itself it gives {model}, where {recorded} was read");
+        }
         text + "."
     }
 
@@ -201,103 +222,73 @@ impl Verdict {
     /// The first `count` of the standings and the two references, under their headings.
     pub fn rows(&self, count: usize) -> Vec<Vec<String>> {
         let row = |it: &Score| {
-            let is_comparable = self.kernel.miss_ratio > 0.0 && it.policy != self.kernel.policy;
-            let change = 100.0 * (it.miss_ratio / self.kernel.miss_ratio - 1.0);
-            let change = if is_comparable { format!("{change:+.1}%") } else { String::new() };
+            let gain = it.gain_over(&self.kernel);
+            let against = match change(gain) {
+                _ if it.policy == self.kernel.policy => String::new(),
+                change if gain.abs() <= self.gain_error => format!("within the error: {change}"),
+                change => change,
+            };
             vec![
                 it.policy.to_string(),
-                percent(it.searched_miss_ratio),
+                Size(it.read_bytes).to_string(),
                 percent(it.miss_ratio),
-                change,
+                against,
             ]
         };
-        let headings = ["policy", "misses, searched", "misses, checked", "against the kernel"];
+        let headings = ["policy", "read from disk", "of what is used", "against the kernel"];
         let scores = self.standings.iter().take(count).chain([&self.kernel, &self.belady]);
         [headings.map(String::from).into()].into_iter().chain(scores.map(row)).collect()
     }
 
     fn findings(&self, memory: u64) -> Vec<String> {
-        let [best, kernel, belady] =
-            [&self.best, &self.kernel, &self.belady].map(|it| it.miss_ratio);
-        let (policy, memory) = (&self.best.policy, Size(memory));
+        let (policy, error) = (&self.best.policy, 100.0 * self.gain_error);
+        let reads = |score: &Score, error| format!("{} ± {}", Size(score.read_bytes), Size(error));
+        let best = reads(&self.best, self.best_error_bytes);
+        let kernel = reads(&self.kernel, self.kernel_error_bytes);
+        let least = format!(
+            "Belady's rule, which knows the future, reads {}.",
+            Size(self.belady.read_bytes)
+        );
         if !self.beats_kernel {
-            let [searched, by_kernel] =
-                [&self.best, &self.kernel].map(|it| percent(it.searched_miss_ratio));
-            let doubt = (best < kernel).then(|| {
+            let headline = if self.gain > 0.0 {
                 format!(
-                    " That is no clear gain in both parts of the trace: where it was searched, they miss {by_kernel} and {searched}."
+                    "No policy clearly beats the kernel, so leave it in charge. The best, {policy}, reads {} less, \
+                     which is within the error of {error:.1} points: {best} against {kernel}.",
+                    percent(self.gain)
                 )
-            });
-            return vec![
+            } else {
                 format!(
-                    "Nothing beats the kernel, so leave it in charge. It misses {}, and the best policy, {policy}, {}.{}",
-                    percent(kernel),
-                    percent(best),
-                    doubt.unwrap_or_default()
-                ),
-                format!("Belady's rule, which knows the future, misses {}.", percent(belady)),
-            ];
+                    "Nothing beats the kernel, so leave it in charge. It reads {kernel}, and the best policy, {policy}, {best}."
+                )
+            };
+            return vec![headline, least];
         }
         let more = self.kernel_needs_bytes.map(|bytes| {
             format!(
-                "For that hit ratio the kernel would need {} in place of {memory}.",
-                Size(bytes)
+                "To read as little, the kernel would need {} in place of {}.",
+                Size(bytes),
+                Size(memory)
             )
         });
-        let less = self
-            .policy_needs_bytes
-            .map(|bytes| format!(" The policy has the kernel's with {}.", Size(bytes)));
-        vec![
+        let less = self.policy_needs_bytes.map(|bytes| {
+            format!("With {}, the policy would read as much as the kernel.", Size(bytes))
+        });
+        let needs = Vec::from_iter(more.into_iter().chain(less)).join(" ");
+        let findings = [
             format!(
-                "{policy} reads {} less than the kernel: it misses {} against {}.",
-                percent(self.gain),
-                percent(best),
-                percent(kernel)
+                "{policy} reads {} less than the kernel, give or take {error:.1} points: {best} against {kernel}.",
+                percent(self.gain)
             ),
             format!(
-                "Belady's rule, which knows the future, misses {}. The policy is {:.1} points from that, and has come {:.0}% of the way from the kernel.",
-                percent(belady),
-                100.0 * (best - belady).max(0.0),
-                100.0 * (kernel - best) / (kernel - belady.min(best))
+                "{least} The policy has come {:.0}% of the way there from the kernel.",
+                100.0 * self.gain / self.belady.gain_over(&self.kernel)
             ),
-            more.into_iter().chain(less).collect(),
-        ]
+            needs,
+        ];
+        findings.into_iter().filter(|it| !it.is_empty()).collect()
     }
 }
 
-/// A rule for the agent's file. It names the recorded cgroup if there is one.
-pub(super) fn configuration(policy: &Spec, header: Option<&Header>, uses_classes: bool) -> String {
-    // A JSON string is a TOML string, but for DEL. Other controls could drive a terminal.
-    let quoted = |text: &str| -> String {
-        let json = serde_json::Value::from(text).to_string();
-        json.chars()
-            .map(|it| if it.is_control() { format!("\\u{:04x}", it as u32) } else { it.into() })
-            .collect()
-    };
-    let cgroups = match header.map(|it| (&it.selector, &it.cgroup)) {
-        Some((Some(Selector::Unit(unit)), _)) => format!("unit = {}", quoted(unit.as_str())),
-        Some((Some(Selector::Pod(pod)), _)) => format!("pod = {}", quoted(pod.as_str())),
-        Some((_, Some(path))) => format!("path = {}", quoted(path)),
-        _ => "unit = \"your.service\"".into(),
-    };
-    let mut text = format!("[[cgroup]]\n{cgroups}\npolicy = {}\n", quoted(&policy.to_string()));
-    match header {
-        _ if !uses_classes => {}
-        None => text += "# Add a [[cgroup.class]] that gives the same work its class here.\n",
-        Some(header) => {
-            for rule in &header.classes {
-                text += &format!("\n[[cgroup.class]]\nnumber = {}\n", rule.number);
-                for (key, values) in [
-                    ("threads", Vec::from_iter(rule.threads.iter().map(|it| quoted(it.as_str())))),
-                    ("tids", rule.tids.iter().map(u32::to_string).collect()),
-                    ("files", rule.files.iter().map(|it| quoted(it.as_str())).collect()),
-                ] {
-                    text.extend(
-                        (!values.is_empty()).then(|| format!("{key} = [{}]\n", values.join(", "))),
-                    );
-                }
-            }
-        }
-    }
-    text
+fn change(gain: f64) -> String {
+    format!("{}{}", if gain > 0.0 { '-' } else { '+' }, percent(gain.abs()))
 }

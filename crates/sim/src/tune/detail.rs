@@ -6,7 +6,7 @@ use downstack_policy::eviction::runtime::abi::PAGES_MAX;
 use rayon::prelude::*;
 
 use super::sample::{Misses, Sample, WINDOWS};
-use super::{CHECKED, Scale, Score, Verdict, kernel};
+use super::{Scale, Score, Verdict, kernel};
 use crate::plot::Curve;
 use crate::recording::Facts;
 use crate::{Access, Error};
@@ -21,7 +21,8 @@ const BLAMED_MAX: usize = 15;
 pub(super) struct Detail {
     /// Miss ratios by the logarithm of the memory.
     pub(super) by_size: Vec<Curve>,
-    /// Hit ratios by seconds, or if it `has_seconds` not, by accesses.
+    /// The same by seconds, or if it `has_seconds` not, by accesses. Belady's rule is left out,
+    /// since it is the best only over a whole trace.
     pub(super) by_time: Vec<Curve>,
     pub(super) has_seconds: bool,
     pub(super) files: Vec<Blamed>,
@@ -32,7 +33,7 @@ pub(super) struct Detail {
 pub(super) struct Blamed {
     pub(super) name: String,
     pub(super) uses: u64,
-    /// Under the kernel, and under the best policy.
+    /// Pages read from disk under the kernel, and under the best policy.
     pub(super) misses: [u64; 2],
 }
 
@@ -51,7 +52,7 @@ impl Detail {
         let over_time = |score: &Score| {
             let point = |start| {
                 let windows = start..start + WINDOWS_PER_POINT;
-                (moment(windows.end), 100.0 * (1.0 - sample.ratio(&score.misses, windows)))
+                (moment(windows.end), 100.0 * sample.ratio(&score.misses, windows))
             };
             let points = (0..WINDOWS).step_by(WINDOWS_PER_POINT).map(point).collect();
             Curve { policy: score.policy.to_string(), points }
@@ -61,7 +62,7 @@ impl Detail {
         };
         Ok(Self {
             by_size: by_size(sample, pages, scale, verdict)?,
-            by_time: [&verdict.best, &verdict.kernel, &verdict.belady].map(over_time).into(),
+            by_time: [&verdict.best, &verdict.kernel].map(over_time).into(),
             has_seconds: facts.is_some(),
             files: blame(facts.map(|it| &*it.files), |access| access.key().file as usize)?,
             threads: blame(facts.map(|it| &*it.threads), |access| access.thread.into())?,
@@ -82,7 +83,10 @@ fn by_size(
     sizes.dedup();
     let curve = |score: &Score, misses: &(dyn Fn(u64) -> Result<Misses, Error> + Sync)| {
         let point = |&pages: &u64| {
-            Ok(((scale.bytes(pages) as f64).log2(), 100.0 * sample.ratio(&misses(pages)?, CHECKED)))
+            Ok((
+                (scale.bytes(pages) as f64).log2(),
+                100.0 * sample.ratio(&misses(pages)?, 0..WINDOWS),
+            ))
         };
         let points = sizes.par_iter().with_max_len(1).map(point).collect::<Result<_, Error>>()?;
         Ok::<_, Error>(Curve { policy: score.policy.to_string(), points })
@@ -108,15 +112,18 @@ fn blame(
     names: &[String],
     of: fn(&Access) -> usize,
 ) -> Result<Vec<Blamed>, Error> {
+    let Some(host) = &sample.host else { return Ok(Vec::new()) };
     let mut counts = vec![[0u64; 3]; names.len()];
-    let mut count = |access: &Access, column: usize| {
+    let mut count = |access: &Access, column: usize, pages: u64| {
         if let Some(counts) = counts.get_mut(of(access)) {
-            counts[column] += 1;
+            counts[column] += pages;
         }
     };
-    sample.accesses.iter().filter(|it| it.is_counted()).for_each(|access| count(access, 0));
-    sample.each_miss(&kernel(), pages, |access| count(access, 1))?;
-    sample.each_miss(&verdict.best.policy, pages, |access| count(access, 2))?;
+    sample.accesses.iter().filter(|it| it.is_counted()).for_each(|access| count(access, 0, 1));
+    for (column, policy) in [(1, &kernel()), (2, &verdict.best.policy)] {
+        let fetched = |_, access: &Access, pages| count(access, column, pages);
+        sample.replay_on(host, policy, pages, sample.conditions, WINDOWS, fetched)?;
+    }
     // A path can pass from one file to another, and a thread's name can have two classes.
     let mut by_name: BTreeMap<&str, [u64; 3]> = BTreeMap::new();
     for (name, counts) in names.iter().zip(counts).filter(|(_, counts)| counts[0] > 0) {

@@ -2,35 +2,34 @@
 
 mod advice;
 mod detail;
+mod host;
+mod load;
 mod report;
+mod rule;
 mod sample;
 mod search;
 mod split;
+mod verdict;
 
 use std::ops::Range;
 
 use downstack_control::{Size, Spec};
 use downstack_policy::eviction::runtime::abi::PAGES_MAX;
-use rayon::prelude::*;
 
-pub use self::advice::{Advice, Score, Verdict};
+pub use self::advice::{Advice, Fit};
 use self::detail::Detail;
-use self::sample::{Misses, Sample, WINDOWS};
-use self::search::Search;
+use self::sample::{Sample, WINDOWS};
 use self::split::Sizes;
 pub use self::split::{Levels, Split};
+use self::verdict::Judge;
+pub use self::verdict::{Score, Verdict};
 use crate::recording::Facts;
 use crate::{Error, Survey, Trace};
 
-/// The windows in which the winner is sought, and those in which it is then checked.
+/// The windows in which settings are sought, and those in which they are then checked.
 const SEARCHED: Range<usize> = 0..70;
 const CHECKED: Range<usize> = SEARCHED.end..WINDOWS;
 const ACCESSES_MIN: u64 = 1000;
-/// To beat the kernel is to save this share of its misses, and this many standard deviations.
-const GAIN_MIN: f64 = 0.02;
-const DEVIATIONS_MIN: f64 = 2.0;
-/// A search for a size ends when it is known to within this ratio.
-const SIZE_PRECISION: f64 = 1.005;
 
 /// What is asked.
 #[derive(Clone, Copy, Debug)]
@@ -78,8 +77,11 @@ impl Question {
             (facts.map_or(0, Facts::other_bytes), self.page_size.0 as f64);
         let bytes = self.memory.0.saturating_sub(other_bytes);
         self.check(survey, bytes, other_bytes)?;
-        let mut sample = Sample::load(trace, survey, bytes / self.page_size.0)?;
+        let mut sample = load::load(trace, survey, facts, bytes / self.page_size.0)?;
         let mut advice = Advice::new(self, &sample, other_bytes, facts);
+        if let Some(facts) = facts {
+            fit_to_recording(&mut sample, &mut advice, facts)?;
+        }
         let (mut scale, mut pages) = (Scale { page_bytes, other_bytes }, bytes / self.page_size.0);
         if let Some(levels) = self.levels {
             // A recording's pages are those of the disk, and another trace's are the application's.
@@ -101,13 +103,16 @@ impl Question {
             pages = (best.kernel_bytes as f64 / sizes.kernel) as u64;
         }
         if pages > 0 {
-            let verdict = judge(&sample, pages, scale, facts)?;
+            let kernel_spread = verdict::choose_typical_run(&mut sample, pages)?;
+            let misfit = advice.misfit();
+            let judge = Judge { sample: &sample, pages, scale, misfit, kernel_spread };
+            let verdict = judge.verdict(facts)?;
             if self.wants_report {
                 advice.detail = Some(Detail::of(&sample, pages, scale, &verdict, facts)?);
             }
             advice.verdict = Some(verdict);
         }
-        advice.add_doubts(survey, pages, facts);
+        advice.add_doubts(&sample, pages, facts);
         Ok(advice)
     }
 
@@ -131,86 +136,20 @@ impl Question {
     }
 }
 
-fn judge(
-    sample: &Sample,
-    pages: u64,
-    scale: Scale,
-    facts: Option<&Facts>,
-) -> Result<Verdict, Error> {
-    let mut search = Search::new(sample, pages);
-    let candidates = search.run()?;
-    let score = |policy: &Spec, misses: Misses| Score {
-        policy: policy.clone(),
-        miss_ratio: sample.ratio(&misses, CHECKED),
-        searched_miss_ratio: sample.ratio(&misses, SEARCHED),
-        whole_miss_ratio: sample.ratio(&misses, 0..WINDOWS),
-        misses,
-    };
-    let replay = |policy: &Spec| Ok(score(policy, sample.replay(policy, pages, WINDOWS)?));
-    let scores: Vec<Score> = candidates
-        .par_iter()
-        .with_max_len(1)
-        .map(|it| replay(&it.spec()))
-        .collect::<Result<_, Error>>()?;
-    let (candidates, standings): (Vec<_>, Vec<_>) =
-        candidates.iter().zip(scores.clone()).filter(|(_, it)| !is_overfitted(it, &scores)).unzip();
-    let by_kernel = score(&named("kernel"), sample.replay(&kernel(), pages, WINDOWS)?);
-    let belady = score(&named("belady"), sample.belady(&sample.future()?, pages));
-
-    let best = &standings[0];
-    let beats = |windows: Range<usize>| {
-        let [theirs, ours] = [&by_kernel, best].map(|it| it.misses.within(windows.clone()) as f64);
-        theirs - ours > (GAIN_MIN * theirs).max(DEVIATIONS_MIN * theirs.sqrt())
-    };
-    let mut verdict = Verdict {
-        beats_kernel: beats(SEARCHED) && beats(CHECKED),
-        gain: 1.0
-            - (best.miss_ratio + f64::MIN_POSITIVE) / (by_kernel.miss_ratio + f64::MIN_POSITIVE),
-        tried: search.tried,
-        best: best.clone(),
-        kernel_needs_bytes: None,
-        policy_needs_bytes: None,
-        configuration: None,
-        kernel: by_kernel,
-        belady,
-        standings,
-    };
-    if verdict.beats_kernel {
-        let Verdict { best, kernel: by_kernel, .. } = &verdict;
-        let matches = |policy: &Spec, pages: u64, other: &Score| {
-            Ok(sample.replay(policy, pages, WINDOWS)?.within(CHECKED)
-                <= other.misses.within(CHECKED))
-        };
-        let all = (sample.distinct + sample.distinct / 8).clamp(pages, PAGES_MAX);
-        let (more, less) = rayon::join(
-            || least(pages..all, |pages| matches(&kernel(), pages, best)),
-            || least(1..pages, |pages| matches(&best.policy, pages, by_kernel)),
-        );
-        // Where the kernel hardly hits, almost any cache would match it.
-        verdict.policy_needs_bytes =
-            Some(scale.bytes(less?)).filter(|_| by_kernel.miss_ratio < 0.9);
-        verdict.kernel_needs_bytes = Some(scale.bytes(more?));
-        let header = facts.map(|facts| &facts.header);
-        verdict.configuration =
-            Some(advice::configuration(&verdict.best.policy, header, candidates[0].uses_classes()));
+/// Gives the sample the readahead that the recording had, as far as that can be told.
+fn fit_to_recording(sample: &mut Sample, advice: &mut Advice, facts: &Facts) -> Result<(), Error> {
+    let Some(mut host) = sample.host.take() else { return Ok(()) };
+    let page_bytes = facts.header.page_bytes;
+    if facts.used_pages == sample.uses && facts.miss_ratio().is_some() {
+        let model_pages;
+        (host, model_pages) = host::fit(sample, &host, facts)?;
+        advice.fit = Some(Fit {
+            recorded_bytes: facts.fetched_pages.saturating_mul(page_bytes),
+            model_bytes: (model_pages * page_bytes as f64).round() as u64,
+        });
     }
-    Ok(verdict)
-}
-
-/// Whether its settings do worse than its policy's defaults where they were not searched.
-fn is_overfitted(score: &Score, all: &[Score]) -> bool {
-    let defaults = named(score.policy.name());
-    all.iter().any(|it| it.policy == defaults && it.miss_ratio < score.miss_ratio)
-}
-
-/// About the least size that `suffices`, taking it that the last does.
-fn least(
-    mut sizes: Range<u64>,
-    suffices: impl Fn(u64) -> Result<bool, Error>,
-) -> Result<u64, Error> {
-    while sizes.end > sizes.start + 1 && sizes.end as f64 > sizes.start as f64 * SIZE_PRECISION {
-        let middle = (sizes.start * sizes.end).isqrt().max(sizes.start + 1);
-        if suffices(middle)? { sizes.end = middle } else { sizes.start = middle }
-    }
-    Ok(sizes.end)
+    let pages = if host.has_readahead() { host.readahead_pages } else { 0 };
+    advice.readahead_bytes = Some(pages.saturating_mul(page_bytes));
+    sample.host = Some(host);
+    Ok(())
 }

@@ -72,13 +72,14 @@ fn charts(detail: &Detail) -> Result<String, Error> {
         _ => ((number * 1e3).round() / 1e3).to_string(),
     };
     let x = if detail.has_seconds { "Seconds" } else { "Accesses" };
-    let by_time = Chart { title: "", x, x_label: &number, y: "Hit ratio", is_series: true };
+    let by_time = Chart { title: "", x, x_label: &number, y: "Miss ratio", is_series: true };
     Ok(section("Miss ratio by memory", &by_size.svg(&detail.by_size)?)
-        + &section("Hit ratio over time", &by_time.svg(&detail.by_time)?))
+        + &section("Miss ratio over time", &by_time.svg(&detail.by_time)?))
 }
 
 fn blamed_rows(what: &str, policy: &str, blamed: &[Blamed]) -> Vec<Vec<String>> {
-    let headings = [what, "pages read", "misses with the kernel", &format!("misses with {policy}")];
+    let headings =
+        [what, "pages used", "fetched with the kernel", &format!("fetched with {policy}")];
     let row = |it: &Blamed| {
         let misses = it
             .misses

@@ -3,26 +3,16 @@
 use std::ops::Range;
 
 use downstack_control::Spec;
+use downstack_policy::eviction::Key;
 
+use super::host::{Evictor, Flushes, Headroom, Host, PageCache, Reclaim, Room, Steering};
 use crate::belady::Future;
 use crate::catalog::Replay;
-use crate::{Access, Error, Survey, Trace, replay};
+use crate::{Access, Error, Survey, replay};
 
 pub(super) const WINDOWS: usize = 100;
-/// A longer trace is sampled, as far as that leaves a cache this many pages.
-const ACCESSES_WANTED: f64 = 4e6;
-const CACHE_PAGES_MIN: f64 = 8192.0;
-/// 2 GiB.
-const ACCESSES_MAX: usize = 1 << 27;
-/// The agent keeps about this share of a cgroup free, and in a small one up to so many pages.
-const HEADROOM_SHARE: u64 = 128;
-const SMALL_HEADROOM_SHARE: u64 = 16;
-const SMALL_HEADROOM_PAGES_MAX: u64 = 256;
-/// It evicts about this share of that at once, and no more than so many pages.
-const ROUND_SHARE: u64 = 2;
-const ROUND_PAGES_MAX: u64 = 512;
 
-/// The misses in each window, of the sample.
+/// The pages of the sample that are read from disk in each window.
 #[derive(Clone)]
 pub(super) struct Misses(Vec<u64>);
 
@@ -30,47 +20,56 @@ impl Misses {
     pub(super) fn within(&self, windows: Range<usize>) -> u64 {
         self.0[windows].iter().sum()
     }
+
+    pub(super) fn total(&self) -> u64 {
+        self.0.iter().sum()
+    }
+}
+
+/// What differs from one run of a command to the next.
+#[derive(Clone, Copy)]
+pub(super) struct Conditions {
+    pub(super) headroom: Headroom,
+    pub(super) flushes: Flushes,
 }
 
 pub(super) struct Sample {
     pub(super) accesses: Vec<Access>,
+    /// For each, whether it is of the same request as the one before.
+    pub(super) continues: Vec<bool>,
     /// Where each window starts, and the last one ends.
-    cuts: Vec<usize>,
+    pub(super) cuts: Vec<usize>,
+    /// The recorder's ticks, each with the first access after it.
+    ticks: Vec<(usize, u32)>,
     /// Of the pages.
     pub(super) share: f64,
     /// Both of the whole trace.
     pub(super) uses: u64,
     pub(super) distinct: u64,
+    /// Only a recording has one. In any other trace a miss reads just its own page.
+    pub(super) host: Option<Host>,
+    /// Those of the run that is predicted.
+    pub(super) conditions: Conditions,
 }
 
 impl Sample {
-    /// For caches of about `pages`.
-    pub(super) fn load(trace: &mut Trace<'_>, survey: &Survey, pages: u64) -> Result<Self, Error> {
-        let share = (ACCESSES_WANTED / survey.accesses as f64).max(CACHE_PAGES_MIN / pages as f64);
+    pub(super) fn new(survey: &Survey, share: f64) -> Self {
+        let (accesses, continues, ticks, host) = Default::default();
+        let conditions = Conditions { headroom: Headroom::Usual, flushes: Flushes::RECORDED };
         let (uses, distinct) = (survey.accesses, survey.distinct);
-        let mut sample =
-            Self { accesses: Vec::new(), cuts: vec![0], share: share.min(1.0), uses, distinct };
-        let (mut seen, mut next_cut) = (0, sample.uses_before(1));
-        // A recording may have grown since it was surveyed.
-        while let Some(request) = trace.next_request()?.filter(|_| seen < uses) {
-            for access in request.accesses() {
-                while seen == next_cut && sample.cuts.len() < WINDOWS {
-                    sample.cuts.push(sample.accesses.len());
-                    next_cut = sample.uses_before(sample.cuts.len());
-                }
-                seen += u64::from(access.is_counted());
-                if share >= 1.0 || access.is_among(share) {
-                    sample.accesses.push(access);
-                }
-            }
-            if sample.accesses.len() > ACCESSES_MAX {
-                return Err(Error::Unsuitable(format!(
-                    "for so small a cache, at most {ACCESSES_MAX} accesses can be held; use --limit {seen}"
-                )));
-            }
+        Self { accesses, continues, cuts: vec![0], ticks, share, uses, distinct, host, conditions }
+    }
+
+    pub(super) fn note_tick(&mut self, tick: u32) {
+        if tick > self.ticks.last().map_or(0, |last| last.1) {
+            self.ticks.push((self.accesses.len(), tick));
         }
-        sample.cuts.resize(WINDOWS + 1, sample.accesses.len());
-        Ok(sample)
+    }
+
+    /// Whether its last access is to the page before this one.
+    pub(super) fn ends_before(&self, key: Key) -> bool {
+        let before = Key { page: key.page.wrapping_sub(1), ..key };
+        self.accesses.last().is_some_and(|last| last.key() == before)
     }
 
     /// How many accesses of the whole trace come before this window.
@@ -78,10 +77,12 @@ impl Sample {
         (u128::from(self.uses) * window as u128 / WINDOWS as u128) as u64
     }
 
-    /// An estimate for the whole trace.
+    /// The pages that are read from disk for each that is used, as an estimate for the whole trace.
+    /// Only readahead can take it above 1.
     pub(super) fn ratio(&self, misses: &Misses, windows: Range<usize>) -> f64 {
         let uses = self.uses_before(windows.end) - self.uses_before(windows.start);
-        (misses.within(windows) as f64 / self.share / uses.max(1) as f64).min(1.0)
+        let ratio = misses.within(windows) as f64 / self.share / uses.max(1) as f64;
+        if self.host.is_some() { ratio } else { ratio.min(1.0) }
     }
 
     fn window(&self, window: usize) -> &[Access] {
@@ -96,16 +97,17 @@ impl Sample {
         replay::cache(policy, self.sampled(pages), self.accesses.len() as u64)
     }
 
-    /// A page cache of `pages`. The agent keeps some of it free and evicts in rounds, which matters to
-    /// a policy that samples: new pages then lie together in its list, and many a sample has none.
-    fn page_cache(&self, policy: &Spec, pages: u64) -> Result<Box<dyn Replay>, Error> {
+    /// A page cache of `pages` for a trace that has no host.
+    fn plain_cache(
+        &self,
+        policy: &Spec,
+        pages: u64,
+        headroom: Headroom,
+    ) -> Result<Box<dyn Replay>, Error> {
         if *policy == super::kernel() {
             return self.cache(policy, pages);
         }
-        let small = (pages / SMALL_HEADROOM_SHARE).min(SMALL_HEADROOM_PAGES_MAX);
-        let headroom = (pages / HEADROOM_SHARE).max(small);
-        let round = (headroom / ROUND_SHARE).min(ROUND_PAGES_MAX);
-        let full = pages - headroom + round / 2;
+        let Room { full, round, .. } = Room::new(pages, 0, headroom);
         let mut cache = self.cache(policy, full)?;
         if round > 1 {
             cache.evict_in_rounds(self.sampled(full), self.sampled(round));
@@ -113,59 +115,106 @@ impl Sample {
         Ok(cache)
     }
 
-    /// Replays the first `windows`, from a cold start.
+    /// Replays the first `windows` through a page cache of `pages`.
     pub(super) fn replay(
         &self,
         policy: &Spec,
         pages: u64,
         windows: usize,
     ) -> Result<Misses, Error> {
-        let mut cache = self.page_cache(policy, pages)?;
-        let misses = (0..windows).map(|window| cache.replay(self.window(window)));
-        misses
-            .collect::<Result<_, _>>()
-            .map(Misses)
-            .map_err(|failure| Error::failed(policy, &failure))
+        self.replay_under(policy, pages, self.conditions, windows)
+    }
+
+    pub(super) fn replay_under(
+        &self,
+        policy: &Spec,
+        pages: u64,
+        conditions: Conditions,
+        windows: usize,
+    ) -> Result<Misses, Error> {
+        let mut misses = vec![0; windows];
+        if let Some(host) = &self.host {
+            let count = |window: usize, _: &Access, pages| misses[window] += pages;
+            self.replay_on(host, policy, pages, conditions, windows, count)?;
+        } else {
+            let mut cache = self.plain_cache(policy, pages, conditions.headroom)?;
+            for (window, misses) in misses.iter_mut().enumerate() {
+                let replayed = cache.replay(self.window(window));
+                *misses = replayed.map_err(|failure| Error::failed(policy, &failure))?;
+            }
+        }
+        Ok(Misses(misses))
+    }
+
+    /// `fetched` gets the window and the first access of each request, and how many pages it fetched.
+    pub(super) fn replay_on(
+        &self,
+        host: &Host,
+        policy: &Spec,
+        pages: u64,
+        conditions: Conditions,
+        windows: usize,
+        mut fetched: impl FnMut(usize, &Access, u64),
+    ) -> Result<(), Error> {
+        let evictor: Box<dyn Evictor> = if *policy == super::kernel() {
+            Box::new(Reclaim::new(self.sampled(pages), conditions.flushes))
+        } else {
+            let Room { full, round, near } =
+                Room::new(pages, host.other_pages, conditions.headroom);
+            let [full, round, near] = [full, round, near].map(|it| self.sampled(it));
+            Box::new(Steering::new(policy, Room { full, round, near }, host.own_pages())?)
+        };
+        let mut cache = PageCache::new(host, evictor, self.sampled(pages));
+        let (mut ticks, mut now, mut at) = (self.ticks.iter().peekable(), 0, 0);
+        for (window, &end) in self.cuts[1..=windows].iter().enumerate() {
+            while at < end {
+                while let Some(&(_, tick)) = ticks.next_if(|tick| tick.0 <= at) {
+                    cache.ticked(std::mem::replace(&mut now, tick.into())..tick.into());
+                }
+                let count = 1 + self.continues[at + 1..].iter().take_while(|&&it| it).count();
+                let pages = cache.request(self.accesses[at], count as u64);
+                fetched(
+                    window,
+                    &self.accesses[at],
+                    pages.map_err(|it| Error::failed(policy, &it))?,
+                );
+                at += count;
+            }
+        }
+        Ok(())
     }
 
     /// What gets past a cache: its misses, and the pages that come and go unread.
     pub(super) fn behind(&self, policy: &Spec, pages: u64) -> Result<Self, Error> {
-        let (mut accesses, mut cuts) = (Vec::new(), vec![0]);
+        let (accesses, continues, ticks) = Default::default();
+        let host = self.host.clone();
+        let mut lower = Self { accesses, continues, cuts: vec![0], ticks, host, ..*self };
         let mut cache = (pages > 0).then(|| self.cache(policy, pages)).transpose()?;
-        for window in 0..WINDOWS {
-            for &access in self.window(window) {
+        let (mut ticks, mut has_passed) = (self.ticks.iter().peekable(), false);
+        for cut in self.cuts.windows(2) {
+            for at in cut[0]..cut[1] {
+                while let Some(&(_, tick)) = ticks.next_if(|tick| tick.0 <= at) {
+                    lower.note_tick(tick);
+                }
+                let access = self.accesses[at];
                 let cache = cache.as_mut().filter(|_| access.is_counted());
                 let misses = cache.map_or(Ok(1), |cache| cache.replay(&[access]));
-                if misses.map_err(|failure| Error::failed(policy, &failure))? > 0 {
-                    accesses.push(access);
+                let passes = misses.map_err(|failure| Error::failed(policy, &failure))? > 0;
+                if passes {
+                    lower.accesses.push(access);
+                    lower.continues.push(has_passed && self.continues[at]);
                 }
+                has_passed = passes;
             }
-            cuts.push(accesses.len());
+            lower.cuts.push(lower.accesses.len());
         }
-        Ok(Self { accesses, cuts, ..*self })
+        Ok(lower)
     }
 
     /// The misses of having no cache.
     pub(super) fn uncached(&self) -> Misses {
         let count = |window| self.window(window).iter().filter(|it| it.is_counted()).count() as u64;
         Misses((0..WINDOWS).map(count).collect())
-    }
-
-    /// Gives each access that misses.
-    pub(super) fn each_miss(
-        &self,
-        policy: &Spec,
-        pages: u64,
-        mut miss: impl FnMut(&Access),
-    ) -> Result<(), Error> {
-        let mut cache = self.page_cache(policy, pages)?;
-        for access in &self.accesses {
-            let misses = cache.replay(std::slice::from_ref(access));
-            if misses.map_err(|failure| Error::failed(policy, &failure))? > 0 {
-                miss(access);
-            }
-        }
-        Ok(())
     }
 
     pub(super) fn future(&self) -> Result<Future, Error> {
@@ -177,6 +226,7 @@ impl Sample {
         Ok(future)
     }
 
+    /// It has no headroom and no readahead, so nothing reads less in the whole trace.
     pub(super) fn belady(&self, future: &Future, pages: u64) -> Misses {
         let (mut misses, mut window) = (vec![0; WINDOWS], 0);
         future.replay(self.sampled(pages), |now| {

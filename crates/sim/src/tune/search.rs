@@ -1,4 +1,4 @@
-//! Looks for the policy and the parameters that miss least in the first part of a trace.
+//! Looks for the parameters with which the policies read least in the first part of a trace.
 
 use std::collections::BTreeSet;
 

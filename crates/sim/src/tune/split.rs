@@ -66,8 +66,10 @@ pub(super) fn splits(
     parts.sort_unstable();
     parts.dedup();
     let simulate = |application_bytes: u64| {
-        let (lower, kernel_bytes) =
+        let (mut lower, kernel_bytes) =
             (behind(sample, application_bytes, sizes)?, bytes - application_bytes);
+        // The costs are those of a miss, and not of the pages that readahead brings with it.
+        lower.host = None;
         let passed = lower.ratio(&lower.uncached(), MEASURED);
         let fetched = match (kernel_bytes as f64 / sizes.kernel) as u64 {
             0 => passed,

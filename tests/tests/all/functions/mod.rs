@@ -17,7 +17,12 @@ use downstack_tests::{NQN, Served, binary, downstack, noise, scratch_dir};
 use futures_util::{StreamExt, TryStreamExt};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() }
+}
 
 fn put(disk: &Namespace, mut image: Vec<u8>) {
     image.resize(image.len().next_multiple_of(512), 0);
@@ -48,7 +53,7 @@ fn a_hash_table_answers_as_a_map_does_for_any_budget() {
     let (disk, function) =
         (served.connect(), Function::with_native::<Get>(downstack_objects::HASH_TABLE));
     let rows = btree_map(0..60u64, vec(any::<u8>(), 0..40), 0..40);
-    proptest!(ProptestConfig::with_cases(20), |(rows in rows, buckets in 1..9u32, reads in 0..4u32)| {
+    proptest!(seeded(20), |(rows in rows, buckets in 1..9u32, reads in 0..4u32)| {
         let query = |key| Query { table: 8, buckets: buckets.try_into().unwrap(), key };
         let mut image = vec![0; 8 + 8 * buckets as usize];
         for (&key, value) in &rows {
@@ -73,7 +78,7 @@ fn a_search_tree_gives_the_lower_bound_for_any_budget_and_a_cycle_ends_in_an_err
     let served = Served::memory("1MiB");
     let (disk, function) =
         (served.connect(), Function::with_native::<LowerBound>(downstack_objects::SEARCH_TREE));
-    proptest!(ProptestConfig::with_cases(20), |(rows in vec((0..50u64, any::<u64>()), 1..40), reads in 0..4u32)| {
+    proptest!(seeded(20), |(rows in vec((0..50u64, any::<u64>()), 1..40), reads in 0..4u32)| {
         // The first place is the null one.
         let (mut nodes, mut model) = (vec![[0; 4]], BTreeMap::new());
         for (key, value) in rows {

@@ -30,8 +30,8 @@ fn a_command_is_recorded_with_its_hits_and_names() {
     assert!((250..260).contains(&(accesses(&lab) / PAGES_PER_MIB)), "{summary}");
 
     let advice = lab.downstack("tune downstack.trace --json --report report.html").json();
-    let [real, model] = [&advice["recorded_miss_ratio"], &advice["kernel"]["whole_miss_ratio"]];
-    assert!((real.as_f64().unwrap() - model.as_f64().unwrap()).abs() < 0.06, "{advice}");
+    let [real, model] = [&advice["fit"]["recorded_bytes"], &advice["fit"]["model_bytes"]];
+    assert!((model.as_f64().unwrap() / real.as_f64().unwrap() - 1.0).abs() < 0.1, "{advice}");
     assert!(advice["gain"].as_f64().unwrap() > 0.4, "{advice}");
     let page = fs::read_to_string(lab.path("report.html")).unwrap();
     assert!(page.contains("/da&#60;ta</td>") && page.contains("<td>workload</td>"));

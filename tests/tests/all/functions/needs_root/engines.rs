@@ -21,6 +21,7 @@ use proptest::test_runner::TestRunner;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::functions::needs_clang::object_of;
+use crate::functions::seeded;
 use crate::store::{key, table, value};
 
 const WIDTH: usize = 8;
@@ -121,7 +122,7 @@ fn agree<F: Function>(object: &[u8], cases: impl Strategy<Value = Case>) -> Vec<
     let state = std::cell::RefCell::new((Runner::new().unwrap(), Batch::new(frames), Vec::new()));
     let damage = prop::option::weighted(0.3, vec((any::<Index>(), any::<u8>()), 1..20));
     let budgets = [0..20u32, 0..20, 0..20];
-    let result = TestRunner::new(ProptestConfig::with_cases(40)).run(
+    let result = TestRunner::new(seeded(40)).run(
         &(cases, budgets, damage),
         |((mut image, requests), budgets, damage)| {
             damage.iter().flatten().for_each(|(at, byte)| *at.get_mut(&mut image) = *byte);

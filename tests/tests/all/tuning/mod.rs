@@ -1,5 +1,8 @@
 //! `downstack tune`, and recordings as input.
 
+mod agreement;
+mod prediction;
+
 use std::fs;
 use std::process::Command;
 
@@ -7,7 +10,7 @@ use downstack_policy::eviction::Class;
 use downstack_sim::recording::{Deed, Ending, Entry, Event, Header, Tick, Writer};
 use downstack_tests::{Ran, binary, downstack, scratch_dir};
 
-const FIXTURE: &[u8] = include_bytes!("../../fixtures/recording-1.trace");
+const FIXTURE: &[u8] = include_bytes!("../../../fixtures/recording-1.trace");
 const ODD_NAME: &str = "/data/<script>alert('&')</script>\n\u{202e}.sst";
 
 /// Ten laps of 3,000 pages, beside a hot file, in a cgroup that has 2,048 pages of cache.
@@ -63,9 +66,9 @@ fn its_advice_can_be_pasted_and_its_report_keeps_names_as_text() {
     let (report, rules) = (folder.path().join("report.html"), folder.path().join("a.toml"));
     let advice = downstack(&format!("tune - --json --report {}", report.display()), FIXTURE).json();
     let figure = |pointer: &str| advice.pointer(pointer).unwrap().as_f64().unwrap();
-    // At best, what does not fit of the loop misses: (3000 - 2044) / 3100.
-    assert!((0.30..0.32).contains(&figure("/belady/miss_ratio")), "{advice}");
-    assert!((0.31..0.42).contains(&figure("/best/miss_ratio")), "{advice}");
+    // At best, the first lap misses, and then what does not fit: (3000 + 9 * (3000 - 2044)) / 31004.
+    assert!((0.37..0.38).contains(&figure("/belady/miss_ratio")), "{advice}");
+    assert!((0.38..0.48).contains(&figure("/best/miss_ratio")), "{advice}");
     assert_eq!(figure("/other_bytes"), f64::from(1 << 20));
     assert!((10e6..13.5e6).contains(&figure("/kernel_needs_bytes")), "{advice}");
 
@@ -87,20 +90,17 @@ fn its_advice_can_be_pasted_and_its_report_keeps_names_as_text() {
 #[test]
 fn it_says_when_nothing_beats_the_kernel() {
     let ran = downstack("tune --generate uniform:pages=2e4:accesses=2e5 --memory 50%", b"");
-    assert!(ran.code == Some(1) && ran.out.starts_with("Nothing beats the kernel"), "{ran:?}");
+    assert!(ran.code == Some(1) && ran.out.contains("beats the kernel, so leave"), "{ran:?}");
     assert!(!ran.out.contains("[[cgroup]]"));
 }
 
 #[test]
-fn a_policy_that_wins_only_where_it_was_searched_is_not_advised() {
-    let (looping, mut rng) = ((0..70_000).map(|at| at % 3000), fastrand::Rng::with_seed(1));
-    let moving = (0..30_000).map(|at| 10_000 + at / 8 + rng.u32(..200));
+fn a_policy_that_wins_only_at_first_comes_with_a_doubt() {
+    let (looping, mut rng) = ((0..21_000).map(|at| at % 750), fastrand::Rng::with_seed(1));
+    let moving = (0..9000).map(|at| 10_000 + at / 8 + rng.u32(..400));
     let trace: String = looping.chain(moving).map(|page| format!("{page}\n")).collect();
-    let ran = downstack("tune - --memory 8MiB --json", trace.as_bytes());
-    let advice: serde_json::Value = serde_json::from_str(&ran.out).unwrap();
-    let searched = |who: &str| advice[who]["searched_miss_ratio"].as_f64().unwrap();
-    assert!(searched("best") < 0.6 * searched("kernel"), "{advice}");
-    assert!(ran.code == Some(1) && advice["configuration"].is_null(), "{advice}");
+    let advice = downstack("tune - --memory 2MiB --json", trace.as_bytes()).json();
+    assert!(advice["doubts"].to_string().contains("wins early"), "{advice}");
 }
 
 #[test]
