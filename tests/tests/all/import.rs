@@ -108,4 +108,6 @@ fn another_file_is_refused() {
     );
     import("{}").fails_with("missing field `subsystems`");
     import("{\"subsystems\": []}").fails_with("no TCP port");
+    import(&saved(json!([]), &[], "1").replace("tcp", "rdma"))
+        .fails_with("nothing to take over; port 1: its transport is \"rdma\"");
 }

@@ -70,7 +70,10 @@ impl Import {
         }
         ensure!(
             !ports.is_empty(),
-            "nvmet has no TCP port without TLS here, so there is nothing to take over"
+            "nvmet has no TCP port without TLS here, so there is nothing to take over{}",
+            String::from_iter(
+                self.notes.iter().map(|note| format!("; {}", note.replace(char::is_control, " ")))
+            )
         );
         for subsystem in &saved.subsystems {
             let serving = ports.iter().filter(|(_, port)| port.subsystems.contains(&subsystem.nqn));
