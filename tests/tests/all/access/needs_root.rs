@@ -47,7 +47,8 @@ fn admits(address: SocketAddr, subsystem: &str, user: u32) -> bool {
 /// program that runs another, and the build folder may be out of that one's reach.
 fn start_after(script: &str, flags: &str) -> Daemon {
     let script = format!(
-        "exec 3<\"$0\" && {script} /proc/self/fd/3 --memory 1MiB --nqn {NQN} --listen 127.0.0.1:0 {flags}"
+        "exec 3<\"$0\" && mount -t tmpfs none /var/tmp && export XDG_STATE_HOME=/var/tmp && \
+         {script} /proc/self/fd/3 --memory 1MiB --nqn {NQN} --listen 127.0.0.1:0 {flags}"
     );
     let mut command = Process::new("unshare");
     Daemon::start(command.args(["--mount", "sh", "-c", &script]).arg(binary("downstack-target")))
