@@ -25,7 +25,6 @@ pub(crate) enum Code {
     Refused = 11,
     Function = 12,
     File = 13,
-    #[allow(dead_code, reason = "a status of RocksDB")]
     Database = 14,
     Internal = 15,
 }
