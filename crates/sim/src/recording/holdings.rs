@@ -14,6 +14,8 @@ pub(crate) struct Holding {
     pub(crate) end: u64,
     /// The most pages that were fetched as one folio.
     pub(crate) largest_folio: u32,
+    /// Those that were fetched in folios of that size.
+    pub(crate) in_largest_folios: u64,
 }
 
 /// By the file's number.
@@ -35,7 +37,12 @@ impl Holdings {
             Deed::Mapped => holding.mapped += pages,
             Deed::Fetched => {
                 holding.fetched += pages;
-                holding.largest_folio = holding.largest_folio.max(event.pages);
+                if event.pages > holding.largest_folio {
+                    (holding.largest_folio, holding.in_largest_folios) = (event.pages, 0);
+                }
+                if event.pages == holding.largest_folio {
+                    holding.in_largest_folios += pages;
+                }
             }
             Deed::Written | Deed::Found | Deed::Dropped => {}
         }

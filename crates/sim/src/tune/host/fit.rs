@@ -12,6 +12,18 @@ use crate::tune::sample::{Conditions, Sample, WINDOWS};
 const READAHEAD_PAGES_MIN: u64 = 4;
 /// A window that is further from the usual one must fit better by this share of what was read.
 const BETTER_SHARE: f64 = 0.02;
+/// The same where the folios tell the window. Another would mostly just hide an error elsewhere.
+const MUCH_BETTER_SHARE: f64 = 0.2;
+/// They tell it if the largest ones hold this share of what was fetched.
+const FULL_FOLIOS_SHARE: f64 = 0.02;
+
+/// Folios grow until they fill a window, so a long sequential read shows its size.
+fn folios_fill_window(usual: &Host, facts: &Facts) -> bool {
+    let holdings = facts.holdings.0.iter();
+    let full = holdings.filter(|it| u64::from(it.largest_folio) == usual.readahead_pages);
+    let pages: u64 = full.map(|it| it.in_largest_folios).sum();
+    pages as f64 > FULL_FOLIOS_SHARE * facts.fetched_pages as f64
+}
 
 /// Returns the host that fits best, and how many pages the kernel reads in that model of the recording.
 pub(in crate::tune) fn fit(
@@ -63,11 +75,12 @@ pub(in crate::tune) fn fit(
     let recorded = facts.fetched_pages as f64;
     let misfit = |model: f64| (model - recorded).abs() / recorded.max(1.0);
     let mut best = total(&sizes[0])?;
-    if misfit(best.1) > BETTER_SHARE && host.has_readahead() {
+    let margin = if folios_fill_window(usual, facts) { MUCH_BETTER_SHARE } else { BETTER_SHARE };
+    if misfit(best.1) > margin && host.has_readahead() {
         let others: Vec<_> =
             sizes[1..].par_iter().with_max_len(1).map(total).collect::<Result<_, _>>()?;
         for other in others {
-            if misfit(other.1) + BETTER_SHARE < misfit(best.1) {
+            if misfit(other.1) + margin < misfit(best.1) {
                 best = other;
             }
         }
