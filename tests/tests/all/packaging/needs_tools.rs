@@ -36,12 +36,25 @@ fn kubernetes_takes_the_manifests_and_would_refuse_a_mistake() {
     };
     eventually("it was ready", || kubectl("create namespace shop", "").code == Some(0));
     for (name, objects, right, wrong) in
-        [("agent", 3, "hostPID", "hostPid"), ("volume", 2, "ReadWriteOnce", "ReadWrite")]
+        [("agent", 3, "hostPID", "hostPid"), ("volume", 2, "ReadWriteOncePod", "ReadWrite")]
     {
         let path = in_workspace(&format!("packaging/kubernetes/{name}.yaml"));
         let (text, apply) = (fs::read_to_string(path).unwrap(), "apply --validate=strict -f -");
         let ran = kubectl(apply, &text);
         assert!(ran.err.is_empty() && ran.out.matches("created").count() == objects, "{ran:?}");
         assert_eq!(kubectl(apply, &text.replace(right, wrong)).code, Some(1));
+    }
+
+    // The agent's DaemonSet stands in for the driver's, with that one's container name.
+    let agent = fs::read_to_string(in_workspace("packaging/kubernetes/agent.yaml")).unwrap();
+    kubectl("replace -f -", &agent.replace("name: agent\n", "name: csi-nvmf-plugin\n")).success();
+    fs::copy(in_workspace("packaging/kubernetes/driver.patch"), folder.path().join("patch"))
+        .unwrap();
+    let patch = "-n downstack patch daemonset downstack-agent --patch-file patch --output json";
+    let pod = &kubectl(patch, "").json()["spec"]["template"]["spec"];
+    let [container] = &pod["containers"].as_array().unwrap()[..] else { panic!("{pod}") };
+    for list in [&container["volumeMounts"], &pod["volumes"]] {
+        let names: Vec<_> = list.as_array().unwrap().iter().map(|it| &it["name"]).collect();
+        assert!(names.len() == 5 && names.iter().any(|name| *name == "volume-records"), "{pod}");
     }
 }
