@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::json;
 
 use crate::Verdict;
@@ -29,13 +29,14 @@ impl Keys {
         Ok(Self { bytes: words.iter().map(bytes).collect::<Result<_>>()?, words, hex })
     }
 
-    /// Prints `values`, which has one for each key.
+    /// Prints `values`, which has one for each key. Of several keys, each gets exactly one line.
     pub(crate) fn print<E: std::error::Error + Send + Sync + 'static>(
         &self,
         output: Output,
         values: impl IntoIterator<Item = Result<Option<Vec<u8>>, E>>,
     ) -> Result<Verdict> {
         let (mut verdict, mut rows, mut out) = (Verdict::Yes, Vec::new(), std::io::stdout().lock());
+        let is_several = self.words.len() > 1;
         for (key, value) in self.words.iter().zip(values) {
             let value = value.with_context(|| format!("key {key:?}"))?;
             let value =
@@ -53,8 +54,16 @@ impl Keys {
                     let value = value.map(String::from_utf8).transpose().map_err(|_| not_text())?;
                     rows.push(json!({ "key": key.to_str().ok_or_else(not_text)?, "value": value }));
                 }
+                Some(value) if is_several && value.contains(&b'\n') => bail!(
+                    "the value of {key:?} has more than one line, so the lines would not match the keys; get it alone, or use --json or --hex"
+                ),
                 Some(value) => out.write_all(&value).and_then(|()| out.write_all(b"\n"))?,
-                None => note(format_args!("not found: {key:?}")),
+                None => {
+                    note(format_args!("not found: {key:?}"));
+                    if is_several {
+                        out.write_all(b"\n")?;
+                    }
+                }
             }
         }
         if output.json {

@@ -1,6 +1,8 @@
 //! Files as people save them give the same rows, or an error that names the line and the flag.
 
-use downstack_kv::input::{Column, Format, InputError, Reader};
+use downstack_kv::input::{
+    Column, Doubtful, Format, InputError, LongRows, Reader, ShortRows, Writer,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -38,6 +40,10 @@ fn every_usual_form_gives_the_same_rows() {
         "userId,fullName\npear,1\nfig,22\nçay,3",
         "pear,1,,\nfig,22,,\nçay,3,,\n",
         "name,count\npear,1\nfig,22\nçay,3\n",
+        "key, value\npear, 1\nfig, 22\nçay, 3\n",
+        "\"pear\"\t1\n\"fig\"\t22\n\"çay\"\t3\n",
+        "\"key\"\t\"value\"\n\"pear\"\t\"1\"\n\"\"\t\"\"\n\"fig\"\t\"22\"\n\"çay\"\t\"3\"\n",
+        "key,value,note\npear,1\nfig,22,ripe\nçay,3\n",
         ",key,value\n0,pear,1\n1,fig,22\n2,çay,3\n",
     ];
     for text in texts
@@ -98,7 +104,6 @@ fn a_doubtful_file_names_its_line_and_the_flag_that_settles_it() {
         ("name,title\na,b\n", 1, "--no-header", |it| it.header = Some(false), ("name", "title")),
         ("Prices\n\na,1\nb,2\n", 1, "--skip-lines", |it| it.skip_lines = 1, ("a", "1")),
         ("a, \"1\"\nb, 2\n", 1, "--trim", |it| it.trim = Some(true), ("a", "1")),
-        ("a\t1\nb\t\"hi\" she said\n", 2, "--no-quotes", |it| it.quotes = Some(false), ("a", "1")),
         ("a,\"1\nb,2\n", 1, "--no-quotes", |it| it.quotes = Some(false), ("a", "\"1")),
         (
             "x,y,z\n1,2,3\n4,5,6\n",
@@ -128,6 +133,7 @@ fn a_broken_file_is_refused_at_its_line() {
         (b"1,2,3\n4,5,6\n", "line 1: there are 3 columns; choose two with --key-column"),
         (b"key,value\na,1\nkey,value\n", "line 3: this row repeats the header"),
         (b"\x1f\x8b\x08\0\0\t\0", "line 1: this is compressed with gzip"),
+        (b"{\"a\":1,\"b\":2}\n", "line 1: this is JSON"),
         (b"a\0\t\0b\0\n\0", "line 1: this looks like UTF-16"),
         (&endless, "line 2: a quote is opened and never closed"),
     ];
@@ -139,7 +145,7 @@ fn a_broken_file_is_refused_at_its_line() {
 
 #[test]
 fn what_was_decided_silently_is_noted() {
-    let text = format!("pear\tgreen\n fig\t1\n{}last\t\"x\"\n", "a\tb\n".repeat(2000));
+    let text = format!("pear\tgreen\n fig\t1\n{}last\t\"x\ty\"\n", "a\tb\n".repeat(2000));
     let mut reader = Reader::new(text.as_bytes(), &Format::default()).unwrap();
     while reader.next_row().unwrap().is_some() {}
     let expected =
@@ -181,6 +187,163 @@ fn a_quoted_delimiter_is_not_taken_for_the_files() {
         read_with(b"key;value\na;1,5\nb;2,5\n", |_| ()).unwrap(),
         rows(&[("a", "1,5"), ("b", "2,5")])
     );
+}
+
+#[track_caller]
+fn assert_refused(text: &str, line: u64, flag: &str) {
+    let error = read_with(text.as_bytes(), |_| ()).expect_err(text);
+    assert!(error.line() == line && error.to_string().contains(flag), "{text:?}: {error}");
+}
+
+/// Every line of this CSV below its header is loaded.
+#[track_caller]
+fn assert_all_data(text: &str) {
+    let expected: Vec<_> = text.lines().filter_map(|line| line.split_once(',')).collect();
+    let found = read_with(format!("key,value\n{text}").as_bytes(), |_| ());
+    assert_eq!(found.expect(text), rows(&expected));
+}
+
+#[test]
+fn a_total_is_neither_loaded_nor_dropped_unasked() {
+    let expected = rows(&[("a", "100.1"), ("b", "20.2"), ("c", "3")]);
+    for (above, below, line) in [
+        ("", "Total,123.3", 5),
+        ("", "TOTAL:,\"$1,234\"\n,\n", 5),
+        ("", "Grand Total,", 5),
+        ("", "Total,3 items", 5),
+        ("", "Total (all shops),123", 5),
+        ("", ",123.3", 5),
+        ("", "Yhteensä,123.3", 5),
+        ("", "Europe total,123.3\nTotal,123.3", 5),
+        ("Total,123.3\n", "", 2),
+    ] {
+        let text = format!("key,value\n{above}a,100.1\nb,20.2\nc,3\n{below}");
+        assert_refused(&text, line, "--totals skip");
+        let skipped = read_with(text.as_bytes(), |it| it.totals = Some(Doubtful::Skip));
+        assert_eq!(skipped.unwrap(), expected, "{text}");
+    }
+    let beyond_the_sample: String = (0..5000).map(|row| format!("k{row}\t1\n")).collect();
+    assert_refused(&(beyond_the_sample + "Total\t5000\n"), 5001, "--totals");
+
+    assert_all_data("the,900\ntotal,12\nzebra,1\n");
+    assert_all_data("tot,a child\ntotal,the whole\n");
+    assert_all_data("Alien,1979\nTotal Recall,1990\nUp,2009\n");
+    assert_all_data("a,1\nb,2\nc,3\nd,6\n");
+    assert_all_data("total,7\n");
+}
+
+#[test]
+fn a_row_of_units_is_neither_loaded_nor_dropped_unasked() {
+    for header in ["key,value", "sku,price"] {
+        for units in [",kg", ",-", "-,m2", "(text),(EUR)", "---,---"] {
+            let text = format!("{header}\n{units}\na,1\nb,2\n");
+            assert_refused(&text, 2, "--units skip");
+            let skipped = read_with(text.as_bytes(), |it| it.units = Some(Doubtful::Skip));
+            assert_eq!(skipped.unwrap(), rows(&[("a", "1"), ("b", "2")]));
+        }
+    }
+    assert_refused("key,value\nstring,m/s\na,1\nb,2\n", 2, "--units");
+    assert_refused("fruit,weight\n,kg\na,1\nb,2\n", 1, "--header");
+    for value in ["", "n/a", "NaN", "#DIV/0!", "about 5", "5kg", "1e3"] {
+        assert_all_data(&format!("x,{value}\na,1\nb,2\n"));
+    }
+}
+
+#[test]
+fn a_first_row_is_dropped_only_if_it_names_columns_of_numbers() {
+    assert_refused("name\tvalue\nname1\tvalue1\nname2\tvalue2\n", 1, "--no-header");
+    assert_refused("fruit,weight\na,1\nb,n/a\nc,3\n", 1, "--header");
+    let found = read_with(b"name,price\na,1\nb,\nc,3\n", |_| ()).unwrap();
+    assert_eq!(found, rows(&[("a", "1"), ("b", ""), ("c", "3")]));
+}
+
+#[test]
+fn quotes_in_tsv_are_removed_only_where_a_writer_would_have_added_them() {
+    let value = |text: &str| {
+        read_with(format!("a\t1\nb\t{text}\n").as_bytes(), |_| ()).unwrap()[1].1.clone()
+    };
+    assert_eq!(value("\"x\ny\""), b"x\ny");
+    assert_eq!(value("\"5\"\" nail\""), b"5\" nail");
+    for kept in ["\"hi\" she said", r#""a \"JSON\" string""#, "[\"x\"]"] {
+        assert_eq!(value(kept), kept.as_bytes());
+    }
+    for row in ["b\t\"x\"", "b\t\"\"", "\"a phrase\"\t2", "\"Hello.\"\t\"Bonjour.\""] {
+        assert_refused(&format!("a\t1\n{row}\n"), 2, "--no-quotes");
+    }
+}
+
+#[test]
+fn one_column_is_keys_unless_it_could_be_two() {
+    let expected = rows(&[("7", ""), ("12", "")]);
+    for text in ["7\n12\n", "id\r\n7\r\n\r\n12", "KEY\n7\n12\n", "\"7\"\n\"12\"\n"] {
+        assert_eq!(read_with(text.as_bytes(), |_| ()).unwrap(), expected, "{text:?}");
+    }
+    for text in ["a=1\nb=2\n", "a 1\nb 2\n", "a\nb\nc, d\n"] {
+        assert_refused(text, 1, "--keys-only");
+        let keys: Vec<_> = text.lines().map(|line| (line, "")).collect();
+        assert_eq!(read_with(text.as_bytes(), |it| it.keys_only = true).unwrap(), rows(&keys));
+    }
+    assert_refused("email\na@example.com\n", 1, "--header");
+    let second = |it: &mut Format| (it.keys_only, it.key_column) = (true, Some(Column::Number(2)));
+    assert_eq!(read_with(b"a,7,x\nb,12,y\n", second).unwrap(), expected);
+}
+
+#[test]
+fn ragged_rows_are_settled_wherever_they_stand() {
+    let read = |text: &str, short, long| {
+        read_with(text.as_bytes(), |it| (it.short_rows, it.long_rows) = (Some(short), Some(long)))
+            .unwrap()
+    };
+    assert_eq!(
+        read("a\nb,2\nc,3, 4,\"5\"\n", ShortRows::Empty, LongRows::Join),
+        rows(&[("a", ""), ("b", "2"), ("c", "3, 4,\"5\"")])
+    );
+    assert_eq!(
+        read("a\t1\tx\nb\nc\t3\n", ShortRows::Skip, LongRows::Cut),
+        rows(&[("a", "1"), ("c", "3")])
+    );
+    // Which column holds the extra delimiter cannot be told.
+    let error = read_with(b"value,key,note\n1,000,a,x\n", |_| ()).unwrap_err();
+    assert!(error.to_string().starts_with("line 2: this row has 4 columns"));
+}
+
+fn written(table: &Rows) -> Vec<u8> {
+    let (mut writer, mut text) = (Writer::default(), Vec::new());
+    table
+        .iter()
+        .for_each(|(key, value)| writer.write(&mut text, key, value).expect("it is in memory"));
+    text
+}
+
+#[test]
+fn awkward_rows_that_were_written_are_read_back_with_no_flag() {
+    for first in [("", ""), (" ", "\n"), ("\u{feff}a", "1"), ("sep=", "1"), ("1\"", "\r\r\r\r\r\r")]
+    {
+        let table =
+            rows(&[first, ("b2", "\"x\""), ("c", "1\nd\t2"), ("e", "a\" nail"), ("f\t", "")]);
+        assert_eq!(read_with(&written(&table), |_| ()).unwrap(), table);
+    }
+}
+
+/// Fields made of all that a reader gives a meaning to.
+fn field() -> impl Strategy<Value = Vec<u8>> {
+    let mut pieces: Vec<&[u8]> = b"\"\"\r\n\t,; #\0x17".chunks(1).collect();
+    pieces.extend(["key", "value", "id", "Total", "sep=", "\u{feff}"].map(str::as_bytes));
+    pieces.extend([b"\xff\xfe".as_slice(), b"\x1f\x8b\x08"]);
+    vec(prop::sample::select(pieces), 0..4).prop_map(|pieces| pieces.concat())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn written_rows_come_back_or_are_refused_and_from_scan_settles_it(table in vec((field(), field()), 0..5)) {
+        let text = written(&table);
+        prop_assert_eq!(&read_with(&text, |it| *it = Format::from_scan())?, &table);
+        if let Ok(found) = read_with(&text, |_| ()) {
+            prop_assert_eq!(found, table);
+        }
+    }
 }
 
 proptest! {

@@ -59,6 +59,8 @@ pub struct Record {
     pub has_quotes: bool,
     bytes: Vec<u8>,
     ends: Vec<usize>,
+    /// The indices of the fields that were quoted.
+    quoted: Vec<usize>,
 }
 
 impl Record {
@@ -84,6 +86,11 @@ impl Record {
     pub fn field(&self, index: usize) -> &[u8] {
         let Some(&end) = self.ends.get(index) else { return &[] };
         &self.bytes[index.checked_sub(1).map_or(0, |before| self.ends[before])..end]
+    }
+
+    /// Whether this field was in quotes.
+    pub fn is_quoted(&self, index: usize) -> bool {
+        self.quoted.contains(&index)
     }
 
     /// Ends an unquoted field, or a quoted one that reached to `quoted_to`.
@@ -125,24 +132,42 @@ pub struct Records<R> {
     dialect: Dialect,
     /// The line that the next byte is on.
     line: u64,
+    fields_max: usize,
 }
 
 impl<R: BufRead> Records<R> {
     /// `first_line` is the number of the line that `source` starts on.
     pub fn new(source: R, dialect: Dialect, first_line: u64) -> Self {
-        Self { source, dialect, line: first_line }
+        Self { source, dialect, line: first_line, fields_max: usize::MAX }
+    }
+
+    /// From now on a record has at most `count` fields, the last being the rest of its line.
+    pub fn limit_fields(&mut self, count: usize) {
+        self.fields_max = count;
     }
 
     /// Reads the next record that is not blank, or returns false.
     pub fn next(&mut self, record: &mut Record) -> Result<bool, SplitError> {
+        self.next_where(record, |record| record.filled_len() > 0)
+    }
+
+    /// Reads the next record that is `wanted`, or returns false. The end of the text is offered as
+    /// a blank record.
+    pub fn next_where(
+        &mut self,
+        record: &mut Record,
+        wanted: impl Fn(&Record) -> bool,
+    ) -> Result<bool, SplitError> {
         loop {
             (record.line, record.has_quotes) = (self.line, false);
             record.bytes.clear();
             record.ends.clear();
+            record.quoted.clear();
             let more =
                 self.read(record).map_err(|fault| SplitError { line: record.line, fault })?;
-            if record.filled_len() > 0 || !more {
-                return Ok(record.filled_len() > 0);
+            let is_wanted = wanted(record);
+            if is_wanted || !more {
+                return Ok(is_wanted);
             }
         }
     }
@@ -150,6 +175,9 @@ impl<R: BufRead> Records<R> {
     /// Returns false if the text ended before a newline did.
     fn read(&mut self, record: &mut Record) -> Result<bool, Fault> {
         let Dialect { delimiter, newline, quotes, trim } = self.dialect;
+        let fields_max = self.fields_max;
+        let end_of_field = |index: usize| if index + 1 < fields_max { delimiter } else { newline };
+        let mut delimiter = end_of_field(0);
         let mut state = State::FieldStart;
         loop {
             let chunk = self.source.fill_buf().map_err(Fault::Io)?;
@@ -163,6 +191,7 @@ impl<R: BufRead> Records<R> {
                     (State::FieldStart, b'\n') if newline == b'\r' && record.len() == 0 => continue,
                     (State::FieldStart, b'"') if quotes => {
                         (state, record.has_quotes) = (State::Quoted, true);
+                        record.quoted.push(record.len());
                         continue;
                     }
                     (State::Quoted, b'"') => {
@@ -183,6 +212,7 @@ impl<R: BufRead> Records<R> {
                     return record.end(quoted_to, trim).map(|()| true);
                 } else if byte == delimiter {
                     record.end_field(quoted_to, trim)?;
+                    delimiter = end_of_field(record.len());
                     state = State::FieldStart;
                 } else {
                     let rest = &chunk[used - 1..];

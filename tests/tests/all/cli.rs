@@ -23,7 +23,7 @@ fn load_get_and_verify() {
         let absent = downstack(&format!("kv get {url} {way} key pear"), b"");
         assert_eq!(
             (absent.code, &*absent.out, &*absent.err),
-            (Some(1), "a;b\n", "not found: \"key\"\n")
+            (Some(1), "\na;b\n", "not found: \"key\"\n")
         );
     }
     let rows = downstack(&format!("kv get {url} --json pear no"), b"");
@@ -67,6 +67,56 @@ fn a_file_that_is_refused_leaves_the_store_as_it_was() {
     }
     load("--allow-empty", b"").success();
     assert_eq!(get().code, Some(1));
+}
+
+#[test]
+fn each_of_several_keys_gets_one_line() {
+    let served = Served::memory("1MiB");
+    downstack(&format!("kv load {} -", served.url()), b"a,1\nb,\"2\n2\"\n").success();
+    let get = |keys: &str| downstack(&format!("kv get {} {keys}", served.url()), b"");
+    assert_eq!(get("x a y a z").out, "\n1\n\n1\n\n");
+    assert_eq!(get("x").out, "");
+    assert_eq!(get("b").success(), "2\n2\n");
+    get("b a").fails_with("the value of \"b\" has more than one line");
+}
+
+#[test]
+fn a_row_in_doubt_is_refused_with_the_flags_that_settle_it() {
+    let served = Served::memory("1MiB");
+    let kv = |command: &str, rest: &str, input: &str| {
+        downstack(&format!("kv {command} {} {rest}", served.url()), input.as_bytes())
+    };
+    let total = "key,value\na,1\nb,2\nTotal,3\n";
+    let units = "key,value\n,kg\na,1\nb,2\n";
+    let (short, long) = ("a,1\nb\nc,3\n", "a,1\nb,2,x\n");
+    let (quotes, header) = ("a\t\"x\"\n", "user\tname\nuser1\tx\nuser2\ty\n");
+    for (text, flag, rows) in [
+        (total, "--totals skip", "a\t1\nb\t2\n"),
+        (total, "--totals keep", "Total\t3\na\t1\nb\t2\n"),
+        (units, "--units skip", "a\t1\nb\t2\n"),
+        (units, "--units keep", "\tkg\na\t1\nb\t2\n"),
+        (short, "--short-rows empty", "a\t1\nb\t\nc\t3\n"),
+        (short, "--short-rows skip", "a\t1\nc\t3\n"),
+        (long, "--long-rows join", "a\t1\nb\t2,x\n"),
+        (long, "--long-rows cut", "a\t1\nb\t2\n"),
+        (quotes, "--no-quotes", "a\t\"\"\"x\"\"\"\n"),
+        (quotes, "--quotes", "a\tx\n"),
+        (header, "--header", "user1\tx\nuser2\ty\n"),
+        ("New York\nRio, RJ\n", "--keys-only", "New York\t\nRio, RJ\t\n"),
+    ] {
+        kv("load", "-", text).fails_with(flag);
+        kv("load", &format!("- {flag}"), text).success();
+        assert_eq!(kv("scan", "", "").success(), rows, "{flag}");
+        kv("verify", "- --from-scan", rows).success();
+    }
+}
+
+#[test]
+fn a_file_of_one_column_is_a_set_of_keys() {
+    let served = Served::memory("1MiB");
+    let loaded = downstack(&format!("kv load {} -", served.url()), b"pear\nfig\n");
+    assert!(loaded.err.contains("each line is a key with an empty value"), "{loaded:?}");
+    assert_eq!(downstack(&format!("kv scan {}", served.url()), b"").success(), "fig\t\npear\t\n");
 }
 
 #[test]

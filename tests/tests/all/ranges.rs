@@ -255,6 +255,7 @@ fn the_command_line_prints_rows_that_load_again_and_one_number() {
     let awkward = "a\t1.5\nb\t-4\nbb\t10\nc\t\"two\nlines\"\n\"d\te\"\t{\"f\":1}\ng\t\"\"\"h\"\n";
     kv("load", "- --no-header --quotes", awkward.as_bytes()).success();
     assert_eq!(kv("scan", "", b"").success(), awkward);
+    kv("verify", "-", awkward.as_bytes()).success();
     assert_eq!(kv("scan", "--from b --to bb --plain", b"").success(), "b\t-4\n");
     assert_eq!(kv("scan", "--from 62 --limit 1 --hex", b"").success(), "62\t2d34\n");
     assert_eq!(kv("scan", "--prefix b --json", b"").json()[1]["value"], "10");

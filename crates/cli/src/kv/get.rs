@@ -20,8 +20,8 @@ const GETS_IN_FLIGHT: usize = 16;
 pub(crate) struct Args {
     #[command(flatten)]
     connection: Connection,
-    /// An absent key prints no line, and is named on standard error. Put -- before a key that
-    /// starts with a dash
+    /// An absent key is named on standard error, and among several it prints an empty line. Put --
+    /// before a key that starts with a dash
     #[arg(required = true, value_name = "KEY")]
     keys: Vec<OsString>,
     /// Walk the tree here, with a round trip for each level

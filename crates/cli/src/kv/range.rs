@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Write};
 
 use anyhow::{Result, anyhow};
 use downstack_client::Place;
+use downstack_kv::input::Writer;
 use downstack_kv::{Error, Keys, NotNumbers, Store};
 use downstack_text::quoted;
 use serde_json::json;
@@ -88,11 +89,12 @@ impl Scan {
             BufWriter::new(io::stdout().lock()),
         );
         let mut before_row = "[";
+        let mut rows = Writer::default();
         opened.block_on(async {
             while let Some(row) = scan.next().await? {
                 let [key, value] = [row.0, row.1].map(|it| if hex { hex::encode(it).into() } else { it });
                 if !output.json {
-                    write_field(&mut out, &key, b'\t').and_then(|()| write_field(&mut out, &value, b'\n'))?;
+                    rows.write(&mut out, &key, &value)?;
                     continue;
                 }
                 let not_text = |_| anyhow!("the key {} or its value is not UTF-8, which JSON needs; use --hex", quoted(&key));
@@ -107,15 +109,6 @@ impl Scan {
         out.flush()?;
         Ok(Verdict::Yes)
     }
-}
-
-/// In quotes only where `kv load` would otherwise read something else.
-fn write_field(out: &mut impl Write, field: &[u8], end: u8) -> io::Result<()> {
-    if field.starts_with(b"\"") || field.iter().any(|byte| b"\t\r\n".contains(byte)) {
-        let parts: Vec<_> = field.split(|&byte| byte == b'"').collect();
-        return out.write_all(&[b"\"", &parts.join(&b"\"\""[..])[..], b"\"", &[end]].concat());
-    }
-    out.write_all(field).and_then(|()| out.write_all(&[end]))
 }
 
 #[derive(clap::Args)]

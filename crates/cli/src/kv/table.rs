@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use downstack_kv::input::{Column, Format, Reader};
+use downstack_kv::input::{Column, Doubtful, Format, LongRows, Reader, ShortRows};
 use downstack_kv::{BuildOptions, Builder, Duplicates, Error, KEY_BYTES_MAX, Table};
 
 use crate::flags::{column, delimiter};
@@ -17,6 +17,12 @@ const HEADING: &str = "Reading the file";
 pub(super) struct Source {
     /// A TSV or CSV file with a key and a value in each row, in any order; - is standard input
     file: PathBuf,
+    /// The file is what `kv scan` printed: every line is a row, whatever it looks like
+    #[arg(long, help_heading = HEADING, conflicts_with_all = [
+        "delimiter", "header", "no_quotes", "trim", "skip_lines", "key_column", "value_column",
+        "keys_only", "short_rows", "long_rows", "totals", "units",
+    ])]
+    from_scan: bool,
     /// What separates the columns: one character, or `tab` [default: detected]
     #[arg(long, value_name = "CHAR", value_parser = delimiter, help_heading = HEADING)]
     delimiter: Option<u8>,
@@ -47,6 +53,21 @@ pub(super) struct Source {
     /// The value's column
     #[arg(long, value_name = "COLUMN", value_parser = column, help_heading = HEADING)]
     value_column: Option<Column>,
+    /// Load keys with empty values: whole lines, or the column that --key-column names
+    #[arg(long, conflicts_with = "value_column", help_heading = HEADING)]
+    keys_only: bool,
+    /// What to do with a row that has too few columns [default: stop]
+    #[arg(long, value_name = "ACTION", help_heading = HEADING)]
+    short_rows: Option<Short>,
+    /// What to do with a row that has too many columns [default: stop]
+    #[arg(long, value_name = "ACTION", help_heading = HEADING)]
+    long_rows: Option<Long>,
+    /// What to do with a row that looks like a total of others [default: stop]
+    #[arg(long, value_name = "ACTION", help_heading = HEADING)]
+    totals: Option<Choice>,
+    /// What to do with a row below the header that looks like units [default: stop]
+    #[arg(long, value_name = "ACTION", help_heading = HEADING)]
+    units: Option<Choice>,
     /// Which value a repeated key keeps
     #[arg(long, default_value = "refuse", help_heading = HEADING)]
     duplicates: Keep,
@@ -62,6 +83,37 @@ enum Keep {
     Last,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Short {
+    /// Give it an empty value
+    Empty,
+    /// Pass over it
+    Skip,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Long {
+    /// Take the rest of the line as the last column
+    Join,
+    /// Drop the extra columns
+    Cut,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Choice {
+    Skip,
+    Keep,
+}
+
+impl Choice {
+    fn doubtful(self) -> Doubtful {
+        match self {
+            Self::Skip => Doubtful::Skip,
+            Self::Keep => Doubtful::Keep,
+        }
+    }
+}
+
 impl Source {
     pub(super) fn name(&self) -> String {
         if self.is_stdin() { "standard input".into() } else { self.file.display().to_string() }
@@ -72,6 +124,9 @@ impl Source {
     }
 
     fn format(&self) -> Format {
+        if self.from_scan {
+            return Format::from_scan();
+        }
         let mut format = Format::default();
         format.delimiter = self.delimiter;
         format.header = (self.header || self.no_header).then_some(self.header);
@@ -80,6 +135,17 @@ impl Source {
         format.skip_lines = self.skip_lines;
         format.key_column = self.key_column.clone();
         format.value_column = self.value_column.clone();
+        format.keys_only = self.keys_only;
+        format.short_rows = self.short_rows.map(|action| match action {
+            Short::Empty => ShortRows::Empty,
+            Short::Skip => ShortRows::Skip,
+        });
+        format.long_rows = self.long_rows.map(|action| match action {
+            Long::Join => LongRows::Join,
+            Long::Cut => LongRows::Cut,
+        });
+        format.totals = self.totals.map(Choice::doubtful);
+        format.units = self.units.map(Choice::doubtful);
         format
     }
 
@@ -127,6 +193,7 @@ pub(super) fn with_flag(error: Error) -> anyhow::Error {
         Error::Occupied(_) | Error::OtherFile(_) | Error::Damaged(_) | Error::Version(_) => {
             "--force overwrites it"
         }
+        Error::Client(downstack_client::Error::Claimed(_)) => "only one load may run at a time",
         Error::NoRoom { held: 0, .. } => "use a larger namespace",
         Error::NoRoom { .. } => {
             "grow the namespace, or empty the store first by loading /dev/null with --allow-empty"

@@ -1,70 +1,70 @@
 //! Works out how a file is laid out from its start. Where two readings are both likely, it
 //! refuses to choose.
 
-use downstack_text::{Dialect, Record, Records, quoted};
+use std::io::{self, Read};
 
-use super::{Column, Format, InputError, Problem};
+use downstack_text::{Dialect, Fault, RECORD_BYTES_MAX, Record, Records};
+
+use super::problem::{InputError, Problem};
+use super::{Format, header, quoting};
 
 const DELIMITERS: [u8; 4] = *b"\t,;|";
-const ROWS_SAMPLED: usize = 1000;
-/// How far down a header is looked for.
-const TITLE_ROWS_MAX: usize = 10;
-/// Words that name a column far more often than they fill one.
-const COLUMN_WORDS: [&str; 30] = [
-    "address",
-    "amount",
-    "body",
-    "code",
-    "content",
-    "count",
-    "data",
-    "date",
-    "definition",
-    "description",
-    "email",
-    "id",
-    "key",
-    "keys",
-    "label",
-    "name",
-    "number",
-    "path",
-    "payload",
-    "price",
-    "score",
-    "sku",
-    "term",
-    "text",
-    "title",
-    "url",
-    "user",
-    "val",
-    "value",
-    "values",
+/// These separate columns too often for their lines to be taken for keys, and too seldom to be
+/// taken for the delimiter.
+const RARE_DELIMITERS: [u8; 7] = *b" =:~^\x01\x1f";
+const SAMPLE_BYTES: usize = 1 << 20;
+const OTHER_FORMATS: [(&[u8], &str); 5] = [
+    (b"\x1f\x8b\x08", "compressed with gzip"),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
+    (b"\xfd7zXZ\0", "compressed with xz"),
+    (b"PK\x03\x04", "a zip archive or an Excel workbook"),
+    (b"\xd0\xcf\x11\xe0", "an old Excel workbook"),
 ];
+const ROWS_SAMPLED: usize = 1000;
 
 /// The start of a file, after any lines that are skipped.
-pub(super) struct Sample<'a> {
-    pub(super) bytes: &'a [u8],
-    pub(super) is_whole: bool,
+pub(super) struct Sample {
+    pub(super) bytes: Vec<u8>,
     pub(super) first_line: u64,
+    is_whole: bool,
+    newline: u8,
 }
 
-/// Which columns count.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Columns {
-    pub(super) key: usize,
-    pub(super) value: usize,
-    /// A row may fill no more than this many.
-    pub(super) count: usize,
-    pub(super) has_header: bool,
-}
+impl Sample {
+    /// Reads the start of `text`. A delimiter that the file itself names goes into `format`.
+    pub(super) fn read(text: &mut impl Read, format: &mut Format) -> Result<Self, Problem> {
+        let mut bytes = Vec::new();
+        text.take(SAMPLE_BYTES as u64).read_to_end(&mut bytes).map_err(Problem::Io)?;
+        if format.delimiter.is_none() {
+            check_is_text(&bytes)?;
+        }
+        let newline = downstack_text::newline(&bytes);
+        let mut sample =
+            Self { is_whole: bytes.len() < SAMPLE_BYTES, bytes, first_line: 1, newline };
+        if !sample.is_enough() {
+            let more = text.take(RECORD_BYTES_MAX as u64).read_to_end(&mut sample.bytes);
+            sample.is_whole = more.map_err(Problem::Io)? < RECORD_BYTES_MAX;
+        }
 
-impl Sample<'_> {
+        // Excel's way of naming the delimiter.
+        if let [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] = sample.bytes[..] {
+            format.delimiter = format.delimiter.or(Some(delimiter));
+            format.skip_lines = format.skip_lines.max(1);
+        }
+        let lines = sample.bytes.split_inclusive(|&byte| byte == newline);
+        let skipped_bytes: usize = lines.take(format.skip_lines as usize).map(<[u8]>::len).sum();
+        if skipped_bytes >= SAMPLE_BYTES {
+            return Err(Problem::Io(io::Error::other("--skip-lines can pass over at most 1 MiB")));
+        }
+        sample.bytes.drain(..skipped_bytes);
+        sample.first_line = format.skip_lines.saturating_add(1).min(SAMPLE_BYTES as u64);
+        Ok(sample)
+    }
+
     /// The rows up to the first that cannot be read, which the real reading will report.
     pub(super) fn rows(&self, dialect: Dialect) -> Vec<Record> {
         let (mut records, mut record) =
-            (Records::new(self.bytes, dialect, self.first_line), Record::default());
+            (Records::new(&self.bytes[..], dialect, self.first_line), Record::default());
         let next = || records.next(&mut record).is_ok_and(|more| more).then(|| record.clone());
         let mut rows: Vec<Record> = std::iter::from_fn(next).take(ROWS_SAMPLED).collect();
         if !self.is_whole && rows.len() > 1 {
@@ -73,43 +73,87 @@ impl Sample<'_> {
         rows
     }
 
-    pub(super) fn dialect(&self, format: &Format, newline: u8) -> Result<Dialect, InputError> {
-        let with = |delimiter| Dialect {
-            delimiter,
-            newline,
+    /// How to split the file. What that settles goes into `format`, and into `notes`.
+    pub(super) fn dialect(
+        &self,
+        format: &mut Format,
+        notes: &mut Vec<String>,
+    ) -> Result<Dialect, InputError> {
+        let mut dialect = Dialect {
+            delimiter: b'\t',
+            newline: self.newline,
             quotes: format.quotes.unwrap_or(true),
             trim: format.trim.unwrap_or(false),
         };
-        let delimiter = match format.delimiter {
-            Some(delimiter) => delimiter,
-            None => self.delimiter(|delimiter| Dialect { trim: true, ..with(delimiter) })?,
-        };
-        let rows = self.rows(with(delimiter));
-        let is_padded =
-            |row: &Record| row.field(1).starts_with(b" ") || row.field(0).ends_with(b" ");
-        let padded = rows.iter().filter(|row| is_padded(row)).count();
-        // A header is often typed without the spaces that the rows have.
-        match rows.iter().find(|row| is_padded(row)) {
-            Some(row) if format.trim.is_none() && padded * 2 >= rows.len() => {
-                Err(InputError { line: row.line, problem: Problem::Padded })
-            }
-            _ => Ok(with(delimiter)),
+        if let Some(delimiter) = format.delimiter {
+            dialect.delimiter = delimiter;
+        } else if format.keys_only && format.key_column.is_none() {
+            dialect.delimiter = self.newline;
+        } else if let Some(delimiter) = self.delimiter(dialect)? {
+            dialect.delimiter = delimiter;
+        } else if !format.keys_only {
+            format.keys_only = true;
+            notes.push("the file has one column, so each line is a key with an empty value".into());
         }
+        if format.quotes.is_none()
+            && quoting::is_optional(dialect)
+            && self.has_plain_quotes(dialect)
+        {
+            dialect.quotes = false;
+        }
+        if format.trim.is_none() && self.is_padded(dialect, format.short_rows.is_some())? {
+            dialect.trim = true;
+            format.trim = Some(true);
+            notes.push("spaces around fields are dropped (--no-trim keeps them)".into());
+        }
+        Ok(dialect)
+    }
+
+    /// Whether a field starts with a quote that cannot enclose it, before any that must.
+    fn has_plain_quotes(&self, dialect: Dialect) -> bool {
+        let mut records = Records::new(&self.bytes[..], dialect, self.first_line);
+        let mut record = Record::default();
+        let needs_them =
+            |row: &Record| (0..row.len()).any(|index| quoting::were_needed(row, index));
+        let found = records.next_where(&mut record, needs_them);
+        found.is_err_and(|error| matches!(error.fault, Fault::StrayQuote))
+    }
+
+    /// Whether the spaces beside the delimiter are only layout, as those in a header are.
+    fn is_padded(&self, dialect: Dialect, has_short_rows: bool) -> Result<bool, InputError> {
+        let rows = self.rows(dialect);
+        let is_padded =
+            |row: &&Record| row.field(1).starts_with(b" ") || row.field(0).ends_with(b" ");
+        let padded = rows.iter().filter(is_padded).count();
+        let Some(first) = rows.iter().find(is_padded) else { return Ok(false) };
+        if dialect.delimiter != b'\t' && padded == rows.len() && header::has_only_names(first) {
+            return Ok(true);
+        }
+        // A header is often typed without the spaces that the rows have. A first row of one column
+        // is the graver doubt, and is reported in its turn.
+        if padded * 2 >= rows.len() && (rows[0].len() > 1 || has_short_rows) {
+            return Err(InputError { line: first.line, problem: Problem::Padded });
+        }
+        Ok(false)
     }
 
     /// Whether it holds two whole rows, whatever the delimiter is.
-    pub(super) fn is_enough(&self, newline: u8) -> bool {
+    fn is_enough(&self) -> bool {
+        let newline = self.newline;
         let rows = |delimiter| self.rows(Dialect { delimiter, newline, quotes: true, trim: false });
         self.is_whole || DELIMITERS.into_iter().all(|delimiter| rows(delimiter).len() >= 2)
     }
 
-    fn delimiter(&self, with: impl Fn(u8) -> Dialect) -> Result<u8, InputError> {
-        let line = self.rows(Dialect { quotes: false, ..with(b'\t') }).first().map(|row| row.line);
-        let Some(line) = line else { return Ok(b'\t') };
-        let mut fits: Vec<Fit> = DELIMITERS.map(|delimiter| self.fit(with(delimiter))).into();
+    /// `None` if the file has one column.
+    fn delimiter(&self, dialect: Dialect) -> Result<Option<u8>, InputError> {
+        let line = self.rows(Dialect { quotes: false, ..dialect }).first().map(|row| row.line);
+        let Some(line) = line else { return Ok(Some(b'\t')) };
+        // People type a space between a comma and a quote.
+        let fit = |delimiter| self.fit(Dialect { delimiter, trim: delimiter != b'\t', ..dialect });
+        let mut fits: Vec<Fit> = DELIMITERS.map(fit).into();
         // Text holds commas and semicolons all the time, and tabs hardly ever.
         if fits[0].splits_most {
-            return Ok(b'\t');
+            return Ok(Some(b'\t'));
         }
         let signs: [fn(&Fit) -> bool; 4] = [
             |it| it.splits_any,
@@ -123,8 +167,13 @@ impl Sample<'_> {
             }
         }
         let problem = match fits[..] {
-            [Fit { splits_any: false, .. }, ..] | [] => Problem::NoDelimiter,
-            [only] => return Ok(only.delimiter),
+            [Fit { splits_any: false, .. }, ..] | [] => {
+                if !RARE_DELIMITERS.into_iter().any(|rare| fit(rare).splits_most) {
+                    return Ok(None);
+                }
+                Problem::NoDelimiter
+            }
+            [only] => return Ok(Some(only.delimiter)),
             [first, second, ..] => {
                 Problem::TwoDelimiters(first.delimiter.into(), second.delimiter.into())
             }
@@ -162,102 +211,21 @@ struct Fit {
     keeps_quotes_whole: bool,
 }
 
-fn named(row: &Record, name: &str) -> Option<usize> {
-    row.fields().position(|field| field.trim_ascii().eq_ignore_ascii_case(name.as_bytes()))
-}
-
-/// The columns called `key` and `value`.
-fn usual_columns(row: &Record) -> Option<(usize, usize)> {
-    named(row, "key").zip(named(row, "value"))
-}
-
-pub(super) fn columns(rows: &[Record], format: &Format) -> Result<Columns, InputError> {
-    let Some((first, rest)) = rows.split_first() else {
-        return Ok(Columns { key: 0, value: 1, count: 2, has_header: false });
-    };
-    let fail = |problem| InputError { line: first.line, problem };
-    if first.len() < 2 {
-        return Err(fail(Problem::Title));
+fn check_is_text(start: &[u8]) -> Result<(), Problem> {
+    if let Some((_, what)) = OTHER_FORMATS.iter().find(|(magic, _)| start.starts_with(magic)) {
+        return Err(Problem::OtherFormat(what));
     }
-    let by_name = [&format.key_column, &format.value_column]
-        .iter()
-        .any(|it| matches!(it, Some(Column::Name(_))));
-    let has_header = match format.header {
-        Some(has_header) => has_header,
-        None if by_name || usual_columns(first).is_some() => true,
-        None => has_header(first, rest).map_err(fail)?,
-    };
-    let find = |column: &Column| match column {
-        Column::Number(number) if (1..=first.len()).contains(number) => Ok(number - 1),
-        Column::Number(number) => Err(Problem::NoColumn(number.to_string())),
-        Column::Name(name) => named(first, name)
-            .filter(|_| has_header)
-            .ok_or_else(|| Problem::NoColumn(quoted(name.as_bytes()))),
-    };
-    let [key, value] =
-        [&format.key_column, &format.value_column].map(|it| it.as_ref().map(find).transpose());
-    let count = first.filled_len().max(2);
-    let usual = usual_columns(first).filter(|_| has_header).or((count == 2).then_some((0, 1)));
-    // Choosing one of the usual two for the other's part swaps them.
-    let (key, value) = match (key.map_err(fail)?, value.map_err(fail)?, usual) {
-        (Some(key), Some(value), _) => {
-            return Ok(Columns { key, value, count: first.len(), has_header });
-        }
-        (.., None) => return Err(fail(Problem::ManyColumns(count))),
-        (Some(key), None, Some((a, b))) => (key, if key == b { a } else { b }),
-        (None, Some(value), Some((a, b))) => (if value == a { b } else { a }, value),
-        (None, None, Some(usual)) => usual,
-    };
-    Ok(Columns { key, value, count: count.max(key.max(value) + 1), has_header })
+    if downstack_text::is_bare_utf16(start) {
+        return Err(Problem::Utf16);
+    }
+    let mut visible = start.iter().filter(|byte| !byte.is_ascii_whitespace());
+    let opens_json =
+        matches!((visible.next(), visible.next()), (Some(b'{' | b'['), Some(b'"' | b'{')));
+    if opens_json && !start.contains(&b'\t') { Err(Problem::OtherFormat("JSON")) } else { Ok(()) }
 }
 
-pub(super) fn has_digit(field: &[u8]) -> bool {
-    field.iter().any(u8::is_ascii_digit)
-}
-
-/// Whether each field ends in a usual column word, as `user_id` and `fullName` do.
-fn reads_like_header(row: &Record) -> bool {
-    let is_name = |field: &[u8]| {
-        let field = field.trim_ascii();
-        COLUMN_WORDS.iter().any(|word| {
-            let (before, end) = field.split_at(field.len().saturating_sub(word.len()));
-            let starts_word = before.last().is_none_or(|it| {
-                b"_ -".contains(it) || (it.is_ascii_lowercase() && end[0].is_ascii_uppercase())
-            });
-            end.eq_ignore_ascii_case(word.as_bytes()) && starts_word
-        })
-    };
-    row.filled_len() > 1 && row.fields().all(is_name)
-}
-
-/// A first row is a header if it both reads like one and differs from the rest. With only one of
-/// those signs it could be either.
-fn has_header(first: &Record, rest: &[Record]) -> Result<bool, Problem> {
-    let is_comment = |row: &Record| row.field(0).starts_with(b"#");
-    let is_header = |row: &&Record| usual_columns(row).is_some() || reads_like_header(row);
-    if let Some(header) = rest.iter().take(TITLE_ROWS_MAX).find(is_header) {
-        return Err(Problem::HeaderBelow(header.line));
-    }
-    let stands_alone =
-        first.filled_len() == 1 && rest.len() >= 2 && rest.iter().all(|row| row.filled_len() > 1);
-    if stands_alone || (is_comment(first) && !rest.iter().all(is_comment)) {
-        return Err(Problem::MaybeTitle);
-    }
-    let is_word = |field: &[u8]| {
-        field.first().is_some_and(|byte| !byte.is_ascii_digit() && !b"+-.".contains(byte))
-    };
-    let differs = rest.len() >= 2
-        && first.fields().all(is_word)
-        && first.fields().enumerate().any(|(index, field)| {
-            !has_digit(field) && rest.iter().all(|row| has_digit(row.field(index)))
-        });
-    match (reads_like_header(first), differs) {
-        (true, true) => Ok(true),
-        (false, false) => Ok(false),
-        _ => Err(Problem::MaybeHeader(format!(
-            "{} and {}",
-            quoted(first.field(0)),
-            quoted(first.field(1))
-        ))),
-    }
+/// Whether a file that starts with this field would be taken for something other than UTF-8 rows.
+pub(super) fn is_signature(field: &[u8]) -> bool {
+    let marks = [&b"\xff\xfe"[..], b"\xfe\xff", b"sep="];
+    marks.into_iter().chain(OTHER_FORMATS.map(|(magic, _)| magic)).any(|it| field.starts_with(it))
 }

@@ -11,26 +11,29 @@
 //! ```
 
 mod detect;
+mod header;
+mod problem;
+mod quoting;
+mod summary;
 
-use std::io::{self, BufReader, Cursor, Read};
+use std::io::{BufReader, Cursor, Read};
 
 pub use downstack_text::Column;
-use downstack_text::{Fault, RECORD_BYTES_MAX, Record, Records, SplitError};
+use downstack_text::{RECORD_BYTES_MAX, Record, Records, quoted};
 
-use self::detect::{Columns, Sample};
+use self::detect::Sample;
+use self::header::Columns;
+pub use self::problem::InputError;
+use self::problem::Problem;
+pub use self::quoting::Writer;
+use self::summary::Totals;
 
 // A row has room for the longest value, and for other columns beside it.
 const _: () = assert!(RECORD_BYTES_MAX >= crate::VALUE_BYTES_MAX + (1 << 20));
 
-const SAMPLE_BYTES: usize = 1 << 20;
 const BUFFER_BYTES: usize = 256 << 10;
-const OTHER_FORMATS: [(&[u8], &str); 5] = [
-    (b"\x1f\x8b\x08", "compressed with gzip"),
-    (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
-    (b"\xfd7zXZ\0", "compressed with xz"),
-    (b"PK\x03\x04", "a zip archive or an Excel workbook"),
-    (b"\xd0\xcf\x11\xe0", "an old Excel workbook"),
-];
+/// How many of the rows that are passed over get a note each.
+const SKIPS_NOTED_MAX: u64 = 10;
 
 /// What is known about a file. Whatever is `None` is worked out from its first MiB.
 #[derive(Clone, Debug, Default)]
@@ -40,11 +43,11 @@ pub struct Format {
     pub delimiter: Option<u8>,
     /// Whether the first row names the columns.
     pub header: Option<bool>,
-    /// Whether a field that starts with `"` is quoted. If not said it is, unless in TSV the
-    /// quotes enclose what looks like other rows, which is an error.
+    /// Whether a field that starts with `"` is quoted. If not said it is, except that in TSV
+    /// quotes that could as well be data are an error.
     pub quotes: Option<bool>,
     /// Whether spaces around fields are dropped. If not said they are kept, unless most rows have
-    /// some, which is an error.
+    /// some. That is an error, except in CSV whose header has them too.
     pub trim: Option<bool>,
     /// Lines to pass over at the start, such as a title.
     pub skip_lines: u64,
@@ -52,82 +55,60 @@ pub struct Format {
     pub key_column: Option<Column>,
     /// The value's column.
     pub value_column: Option<Column>,
+    /// Whether every value is empty. Without a delimiter or a key's column, each line is then a key.
+    pub keys_only: bool,
+    /// What becomes of a row that has too few columns. If not said, it is an error.
+    pub short_rows: Option<ShortRows>,
+    /// What becomes of a row that has too many. If not said, it is an error.
+    pub long_rows: Option<LongRows>,
+    /// What becomes of a row that looks like a total of others. If not said, it is an error.
+    pub totals: Option<Doubtful>,
+    /// What becomes of a row below the header that looks like units. If not said, it is an error.
+    pub units: Option<Doubtful>,
 }
 
-/// What is wrong with a file, and where. It names the flag of `downstack kv load` that settles it,
-/// and each of those sets the field of [`Format`] that has its name.
-#[derive(Debug, thiserror::Error)]
-#[error("line {line}: {problem}")]
-pub struct InputError {
-    line: u64,
-    problem: Problem,
-}
-
-impl InputError {
-    /// The line, counted from 1.
-    pub fn line(&self) -> u64 {
-        self.line
+impl Format {
+    /// What [`Writer`] writes, with nothing left to work out.
+    pub fn from_scan() -> Self {
+        Self {
+            delimiter: Some(b'\t'),
+            header: Some(false),
+            quotes: Some(true),
+            trim: Some(false),
+            totals: Some(Doubtful::Keep),
+            ..Self::default()
+        }
     }
-
-    fn split(SplitError { line, fault }: SplitError) -> Self {
-        Self { line, problem: Problem::Split(fault) }
-    }
 }
 
-#[derive(Debug, thiserror::Error)]
-enum Problem {
-    #[error("{0}")]
-    Io(io::Error),
-    #[error("this is {0}, not text; convert it to TSV or CSV, or pipe it in with - as the file")]
-    OtherFormat(&'static str),
-    #[error("this looks like UTF-16 without a byte-order mark; save it as UTF-8")]
-    Utf16,
-    #[error(
-        "there is no tab, comma, semicolon or bar between a key and a value; name the delimiter with --delimiter"
-    )]
-    NoDelimiter,
-    #[error("the columns could be separated by {0:?} or by {1:?}; say which with --delimiter")]
-    TwoDelimiters(char, char),
-    #[error(
-        "many rows have spaces beside the delimiter; drop them with --trim, or keep them with --no-trim"
-    )]
-    Padded,
-    #[error(
-        "this line has only one column; if it is a title or a comment, pass over it with --skip-lines"
-    )]
-    Title,
-    #[error("{0} could be column names or a row; say which with --header or --no-header")]
-    MaybeHeader(String),
-    #[error("there are {0} columns; choose two with --key-column and --value-column")]
-    ManyColumns(usize),
-    #[error("there is no column {0}")]
-    NoColumn(String),
-    #[error("line {0} looks like the header; pass over what is above it with --skip-lines {skip}, or load every line with --no-header", skip = .0 - 1)]
-    HeaderBelow(u64),
-    #[error(
-        "this could be a title or a comment; pass over it with --skip-lines, or load it with --no-header"
-    )]
-    MaybeTitle,
-    #[error("this row starts with a byte-order mark, as if two files were joined; remove the mark")]
-    SecondMark,
-    #[error(
-        "a quoted field runs over what look like other rows; say whether quotes enclose fields with --quotes or --no-quotes"
-    )]
-    QuotedRows,
-    #[error(
-        "this row has {found} column(s) and needs {needed}; is it cut short, or is --delimiter needed?"
-    )]
-    TooFew { found: usize, needed: usize },
-    #[error(
-        "this row has {found} columns, and the first has {expected}; put a value that holds the delimiter in quotes"
-    )]
-    TooMany { found: usize, expected: usize },
-    #[error(
-        "this row repeats the header, as if two files were joined; remove it, or load every line with --no-header"
-    )]
-    HeaderAgain,
-    #[error(transparent)]
-    Split(Fault),
+/// What to do with a row that has too few columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ShortRows {
+    /// Give it an empty value, if it has a key.
+    Empty,
+    /// Pass over it.
+    Skip,
+}
+
+/// What to do with a row that has too many columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LongRows {
+    /// The last column is the rest of the line.
+    Join,
+    /// Drop the extra columns.
+    Cut,
+}
+
+/// What to do with a row that may not be data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Doubtful {
+    /// Load it.
+    Keep,
+    /// Pass over it.
+    Skip,
 }
 
 /// One key and its value.
@@ -145,98 +126,76 @@ pub struct Row<'a> {
 /// Reads rows one at a time. Bytes are kept as they are, except that UTF-16 becomes UTF-8.
 pub struct Reader<'a> {
     records: Records<BufReader<Box<dyn Read + 'a>>>,
-    record: Record,
-    header: Option<Record>,
+    format: Format,
     columns: Columns,
-    notes: Vec<String>,
+    header: Option<Record>,
+    /// The row that was last returned.
+    current: Record,
+    /// The row after it, which tells whether it is the last.
+    ahead: Record,
+    has_ahead: bool,
+    /// The line of the row that looks like units.
+    units_line: Option<u64>,
+    totals: Totals,
+    is_tsv: bool,
     /// Much TSV has no quoting, so a quote there may be only data.
     doubts_quotes: bool,
+    /// Whether the file's writer quotes text that needs no quotes.
+    quotes_freely: bool,
     noted_quotes: bool,
+    skipped: u64,
+    notes: Vec<String>,
 }
 
 impl<'a> Reader<'a> {
     /// Reads the start of `source` and works out what `format` leaves open.
     pub fn new(source: impl Read + 'a, format: &Format) -> Result<Self, InputError> {
-        let at_start = |problem| InputError { line: 1, problem };
-        let mut text = downstack_text::decoded(source);
-        let mut start = Vec::new();
-        text.by_ref()
-            .take(SAMPLE_BYTES as u64)
-            .read_to_end(&mut start)
-            .map_err(|it| at_start(Problem::Io(it)))?;
-        if format.delimiter.is_none() {
-            check_is_text(&start).map_err(at_start)?;
-        }
-        let (newline, mut is_whole) = (downstack_text::newline(&start), start.len() < SAMPLE_BYTES);
-        if !(Sample { bytes: &start, is_whole, first_line: 1 }).is_enough(newline) {
-            let more = text.by_ref().take(RECORD_BYTES_MAX as u64).read_to_end(&mut start);
-            is_whole = more.map_err(|it| at_start(Problem::Io(it)))? < RECORD_BYTES_MAX;
-        }
-
         let mut format = format.clone();
-        // Excel's way of naming the delimiter.
-        if let [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] = start[..] {
-            (format.delimiter, format.skip_lines) =
-                (format.delimiter.or(Some(delimiter)), format.skip_lines.max(1));
-        }
-        let skipped =
-            start.split_inclusive(|&byte| byte == newline).take(format.skip_lines as usize);
-        let skipped_bytes: usize = skipped.map(<[u8]>::len).sum();
-        if skipped_bytes >= SAMPLE_BYTES {
-            return Err(at_start(Problem::Io(io::Error::other(
-                "--skip-lines can pass over at most 1 MiB",
-            ))));
-        }
-        start.drain(..skipped_bytes);
-
-        let first_line = format.skip_lines.saturating_add(1).min(SAMPLE_BYTES as u64);
-        let sample = Sample { bytes: &start, is_whole, first_line };
-        let dialect = sample.dialect(&format, newline)?;
-        let rows = sample.rows(dialect);
-        let columns = detect::columns(&rows, &format)?;
-        let header = rows.first().filter(|_| columns.has_header).cloned();
-
         let mut notes = Vec::new();
-        if let Some(header) = header.as_ref().filter(|_| format.header.is_none()) {
-            notes.push(format!(
-                "line {} is taken as a header (--no-header loads it as a row)",
-                header.line
-            ));
-        }
-        let has_no_digits = |row: &&Record| !row.fields().any(detect::has_digit);
-        if let Some(row) = rows
-            .first()
-            .filter(has_no_digits)
-            .filter(|_| format.header.is_none() && header.is_none())
-        {
-            notes.push(format!("line {} is loaded as a row (--header passes over it)", row.line));
-        }
-        let is_padded =
-            |row: &&Record| row.field(columns.key).trim_ascii() != row.field(columns.key);
-        if let Some(row) = rows
-            .iter()
-            .skip(columns.has_header.into())
-            .find(is_padded)
-            .filter(|_| format.trim.is_none())
-        {
-            notes.push(format!(
-                "spaces around a key, as on line {}, are kept (--trim drops them)",
-                row.line
-            ));
-        }
-        if str::from_utf8(&start).is_err_and(|error| error.error_len().is_some()) {
+        let mut text = downstack_text::decoded(source);
+        let sample = Sample::read(&mut text, &mut format)
+            .map_err(|problem| InputError { line: 1, problem })?;
+        let dialect = sample.dialect(&mut format, &mut notes)?;
+        let rows = sample.rows(dialect);
+        let columns = header::columns(&rows, &format)?;
+        notes.extend(first_notes(&rows, columns, &format));
+        if str::from_utf8(&sample.bytes).is_err_and(|error| error.error_len().is_some()) {
             notes.push("the file is not UTF-8; its bytes are loaded as they are".into());
         }
 
-        let source: Box<dyn Read + 'a> = Box::new(Cursor::new(start).chain(text));
-        let mut records =
-            Records::new(BufReader::with_capacity(BUFFER_BYTES, source), dialect, first_line);
-        let mut record = Record::default();
-        if header.is_some() {
-            records.next(&mut record).map_err(InputError::split)?;
+        let header = rows.first().filter(|_| columns.has_header).cloned();
+        let key_is_quoted = |row: &Record| row.is_quoted(columns.key);
+        let source: Box<dyn Read + 'a> = Box::new(Cursor::new(sample.bytes).chain(text));
+        let source = BufReader::with_capacity(BUFFER_BYTES, source);
+        let mut reader = Self {
+            records: Records::new(source, dialect, sample.first_line),
+            columns,
+            current: Record::default(),
+            ahead: Record::default(),
+            has_ahead: false,
+            units_line: summary::units_line(&rows, columns),
+            totals: Totals::default(),
+            is_tsv: dialect.delimiter == b'\t',
+            doubts_quotes: quoting::is_optional(dialect) && format.quotes.is_none(),
+            quotes_freely: header.as_ref().is_some_and(key_is_quoted)
+                || rows.iter().all(key_is_quoted),
+            noted_quotes: false,
+            skipped: 0,
+            notes,
+            header,
+            format,
+        };
+        if columns.has_header {
+            reader.records.next(&mut reader.ahead).map_err(InputError::split)?;
+            reader
+                .check_quotes()
+                .map_err(|problem| InputError { line: reader.ahead.line, problem })?;
         }
-        let doubts_quotes = dialect.delimiter == b'\t' && format.quotes.is_none();
-        Ok(Self { records, record, header, columns, notes, doubts_quotes, noted_quotes: false })
+        if reader.format.long_rows == Some(LongRows::Join) && columns.needed() == columns.count {
+            reader.records.limit_fields(columns.count);
+        }
+        reader.read_ahead()?;
+        Ok(reader)
     }
 
     /// What has been decided so far that the user may want to know.
@@ -246,39 +205,127 @@ impl<'a> Reader<'a> {
 
     /// The next row. Blank lines, and rows whose columns are all blank, are passed over.
     pub fn next_row(&mut self) -> Result<Option<Row<'_>>, InputError> {
-        if !self.records.next(&mut self.record).map_err(InputError::split)? {
-            return Ok(None);
+        while self.has_ahead {
+            std::mem::swap(&mut self.current, &mut self.ahead);
+            self.read_ahead()?;
+            let line = self.current.line;
+            if self.is_data().map_err(|problem| InputError { line, problem })? {
+                let (key, value) = self.columns.of(&self.current);
+                return Ok(Some(Row { line, key, value }));
+            }
         }
-        let (record, Columns { key, value, count, .. }) = (&self.record, self.columns);
-        let row = Row { line: record.line, key: record.field(key), value: record.field(value) };
-        let (needed, in_doubt) = (key.max(value) + 1, self.doubts_quotes && record.has_quotes);
-        if in_doubt && !std::mem::replace(&mut self.noted_quotes, true) {
+        Ok(None)
+    }
+
+    /// Whether the current row is to be loaded.
+    fn is_data(&mut self) -> Result<bool, Problem> {
+        let row = &self.current;
+        let (choice, problem, what): (_, fn(String) -> Problem, _) =
+            if self.units_line == Some(row.line) {
+                (self.format.units, Problem::MaybeUnits, "units")
+            } else if self.format.totals != Some(Doubtful::Keep)
+                && self.totals.is_total(row, self.columns, !self.has_ahead)
+            {
+                (self.format.totals, Problem::MaybeTotal, "a total")
+            } else {
+                return Ok(true);
+            };
+        let (key, value) = self.columns.of(row);
+        match choice {
+            None => Err(problem(format!("{}, {}", quoted(key), quoted(value)))),
+            Some(Doubtful::Keep) => Ok(true),
+            Some(Doubtful::Skip) => {
+                self.note_skip(row.line, what);
+                Ok(false)
+            }
+        }
+    }
+
+    fn read_ahead(&mut self) -> Result<(), InputError> {
+        let is_tsv = self.is_tsv;
+        let is_row = |row: &Record| row.filled_len() > 0 || (is_tsv && quoting::is_blank_row(row));
+        loop {
+            self.has_ahead =
+                self.records.next_where(&mut self.ahead, is_row).map_err(InputError::split)?;
+            if !self.has_ahead {
+                return Ok(());
+            }
+            let line = self.ahead.line;
+            self.check_quotes().map_err(|problem| InputError { line, problem })?;
+            let is_short = self.ahead.len() < self.columns.needed();
+            if !(is_short && self.format.short_rows == Some(ShortRows::Skip)) {
+                return self.check_shape().map_err(|problem| InputError { line, problem });
+            }
+            self.note_skip(line, "a short row");
+        }
+    }
+
+    fn check_quotes(&mut self) -> Result<(), Problem> {
+        if !(self.doubts_quotes && self.ahead.has_quotes) {
+            return Ok(());
+        }
+        quoting::check(&self.ahead, self.columns, self.quotes_freely)?;
+        if !std::mem::replace(&mut self.noted_quotes, true) {
             self.notes.push(format!(
                 "quotes around fields, as on line {}, are removed (--no-quotes keeps them)",
-                row.line
+                self.ahead.line
             ));
         }
-        let holds_rows =
-            |field: &[u8]| field.contains(&b'\t') && field.iter().any(|it| b"\r\n".contains(it));
-        let problem = match &self.header {
-            _ if in_doubt && record.fields().any(holds_rows) => Problem::QuotedRows,
-            _ if record.field(0).starts_with("\u{feff}".as_bytes()) => Problem::SecondMark,
-            _ if record.len() < needed => Problem::TooFew { found: record.len(), needed },
-            _ if record.filled_len() > count => {
-                Problem::TooMany { found: record.filled_len(), expected: count }
-            }
-            Some(header) if (row.key, row.value) == (header.field(key), header.field(value)) => {
-                Problem::HeaderAgain
-            }
-            _ => return Ok(Some(row)),
+        Ok(())
+    }
+
+    fn check_shape(&self) -> Result<(), Problem> {
+        let (row, columns) = (&self.ahead, self.columns);
+        let needed = match self.format.short_rows {
+            Some(ShortRows::Empty) => columns.key + 1,
+            _ => columns.needed(),
         };
-        Err(InputError { line: row.line, problem })
+        if row.field(0).starts_with(quoting::BYTE_ORDER_MARK) && !row.is_quoted(0) {
+            return Err(Problem::SecondMark);
+        }
+        if row.len() < needed {
+            return Err(Problem::TooFew { found: row.len(), needed });
+        }
+        if row.filled_len() > columns.count && self.format.long_rows != Some(LongRows::Cut) {
+            return Err(Problem::TooMany { found: row.filled_len(), expected: columns.count });
+        }
+        if self.header.as_ref().is_some_and(|header| columns.of(header) == columns.of(row)) {
+            return Err(Problem::HeaderAgain);
+        }
+        Ok(())
+    }
+
+    fn note_skip(&mut self, line: u64, what: &str) {
+        self.skipped += 1;
+        if self.skipped <= SKIPS_NOTED_MAX {
+            self.notes.push(format!("line {line} is passed over as {what}"));
+        } else if self.skipped == SKIPS_NOTED_MAX + 1 {
+            self.notes.push(format!("more lines are passed over, from line {line} on"));
+        }
     }
 }
 
-fn check_is_text(start: &[u8]) -> Result<(), Problem> {
-    if let Some((_, what)) = OTHER_FORMATS.iter().find(|(magic, _)| start.starts_with(magic)) {
-        return Err(Problem::OtherFormat(what));
+/// What the sample's rows show was decided without being asked.
+fn first_notes(rows: &[Record], columns: Columns, format: &Format) -> Vec<String> {
+    let mut notes = Vec::new();
+    let Some(first) = rows.first() else { return notes };
+    if format.header.is_none() && columns.has_header {
+        notes.push(format!(
+            "line {} is taken as a header, with the keys under {} (--no-header loads it as a row)",
+            first.line,
+            quoted(first.field(columns.key))
+        ));
+    } else if format.header.is_none() && !first.fields().any(header::has_digit) {
+        notes.push(format!("line {} is loaded as a row (--header passes over it)", first.line));
     }
-    if downstack_text::is_bare_utf16(start) { Err(Problem::Utf16) } else { Ok(()) }
+    let is_padded = |row: &&Record| row.field(columns.key).trim_ascii() != row.field(columns.key);
+    if format.trim.is_none()
+        && let Some(row) = rows.iter().skip(columns.has_header.into()).find(is_padded)
+    {
+        notes.push(format!(
+            "spaces around a key, as on line {}, are kept (--trim drops them)",
+            row.line
+        ));
+    }
+    notes
 }
