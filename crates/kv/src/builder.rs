@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::owned::Owned;
 use crate::sort::{Row, Runs, Sorter};
 use crate::superblock::Superblock;
 use crate::tree::{Layout, Packer, is_node_size, key_bytes_max};
@@ -117,7 +118,7 @@ pub struct Table {
 impl Table {
     /// What the store will be like.
     pub fn info(&self) -> Info {
-        Superblock::new(0, 0, &self.layout).info()
+        Superblock::new(0, 0, &self.layout, Owned::default()).info()
     }
 
     /// Shows `visit` each key and value, in key order. This blocks on the temporary file.

@@ -40,8 +40,12 @@ pub enum Error {
     BlockSize(u32),
     #[error("the store needs {}, and the namespace has {} free beside the {} that it already holds", Size(*needed), Size(*free), Size(*held))]
     NoRoom { needed: u64, free: u64, held: u64 },
-    #[error("another loader changed the store meanwhile; there must be only one at a time")]
+    #[error(
+        "another load is under way, or has just replaced the store; try again when it has ended"
+    )]
     OtherLoader,
+    #[error("{} is locked: another load is replacing it, or a target is serving it", .0.display())]
+    Locked(PathBuf),
     #[error("the value of the key {} is not a number", quoted(.0))]
     NotANumber(Vec<u8>),
     #[error("the store was overwritten by later loads during the scan")]

@@ -1,11 +1,15 @@
 //! Puts a table on a namespace, so that at every moment, and after any crash, there is one whole
 //! store: the old or the new.
 
-use downstack_client::{Contents, Namespace};
+use std::ops::Range;
+
+use downstack_client::{Claim, Contents, Error as ClientError, Namespace};
 use futures_util::{TryStreamExt, stream};
 use tokio::sync::mpsc;
 
-use crate::superblock::{ALIGN_BYTES, DATA_START, Superblock, Superblocks};
+use crate::lease::Lease;
+use crate::owned::{Owned, first_data};
+use crate::superblock::{ALIGN_BYTES, DATA_START, Superblock, Superblocks, could_be_root};
 use crate::tree::{Output, Packer};
 use crate::{Error, Info, Table};
 
@@ -19,17 +23,24 @@ const WIPE_BYTES: u64 = 1 << 20;
 pub enum Overwrite {
     /// Only an earlier store, which it replaces atomically.
     StoreOnly,
-    /// Also anything else, and a damaged store, whose readers should then open it again.
+    /// Also anything else, and a damaged store, whose readers should then open it again. The whole
+    /// namespace is then the store's, for later loads too.
     Anything,
 }
 
-/// Fails as [`Table::load`] would, for any reason but lack of room. It writes nothing.
+/// Fails early for most of the reasons that [`Table::load`] would: those that do not depend on the
+/// table's size. It writes nothing.
 pub async fn check_destination(disk: &Namespace, overwrite: Overwrite) -> Result<(), Error> {
-    survey(disk, overwrite).await.map(drop)
+    let claim = claim(disk).await?;
+    let surveyed = survey(claim.as_deref().unwrap_or(disk), overwrite).await;
+    if let Some(claim) = claim {
+        claim.release().await;
+    }
+    surveyed.map(drop)
 }
 
-/// The superblocks, or `None` if the namespace must be wiped first.
-async fn survey(disk: &Namespace, overwrite: Overwrite) -> Result<Option<Superblocks>, Error> {
+/// Claims a namespace that can take a store. `None` if its target has no claims.
+async fn claim(disk: &Namespace) -> Result<Option<Claim>, Error> {
     if disk.is_read_only() {
         return Err(Error::ReadOnly);
     }
@@ -37,6 +48,14 @@ async fn survey(disk: &Namespace, overwrite: Overwrite) -> Result<Option<Superbl
         return Err(Error::BlockSize(disk.block_size()));
     }
     disk.refresh_size().await?;
+    match disk.claim().await {
+        Err(ClientError::ClaimsUnsupported) => Ok(None),
+        claim => Ok(Some(claim?)),
+    }
+}
+
+/// The superblocks, or `None` if the namespace must be wiped first.
+async fn survey(disk: &Namespace, overwrite: Overwrite) -> Result<Option<Superblocks>, Error> {
     let found = match disk.contents().await? {
         Contents::Blank => Ok(Superblocks::default()),
         Contents::Store => intact_store(disk).await,
@@ -55,13 +74,29 @@ async fn survey(disk: &Namespace, overwrite: Overwrite) -> Result<Option<Superbl
 /// Some formats leave the start of a disk alone, so superblocks alone do not show that it is ours.
 async fn intact_store(disk: &Namespace) -> Result<Superblocks, Error> {
     let found = Superblocks::read(disk).await?;
-    if let Some(store) = found.current() {
-        let root = disk.read(store.root.get(), store.node_bytes.get() as usize).await?;
-        store.header_of(&root).ok_or(Error::Damaged(
+    if let Some(store) = found.current()
+        && !has_root(disk, &store).await?
+    {
+        return Err(Error::Damaged(
             "its root is gone, so something else may be using the namespace",
-        ))?;
+        ));
     }
     Ok(found)
+}
+
+async fn has_root(disk: &Namespace, store: &Superblock) -> Result<bool, Error> {
+    let root = disk.read(store.root.get(), store.node_bytes.get() as usize).await?;
+    Ok(store.header_of(&root).is_some())
+}
+
+/// Reads all of `extent` that no load has made its own, and fails if any of it holds data.
+async fn check_blank(disk: &Namespace, extent: Range<u64>, owned: Owned) -> Result<(), Error> {
+    for range in owned.others_in(extent) {
+        if let Some(offset) = first_data(disk, range, |_| ()).await? {
+            return Err(Error::Occupied(Contents::Unknown(offset)));
+        }
+    }
+    Ok(())
 }
 
 /// Stores take turns at the two ends, so all the room that one leaves is in one piece.
@@ -84,7 +119,8 @@ fn place(needed: u64, current: Option<Superblock>, disk_bytes: u64) -> Result<u6
 impl Table {
     /// Makes this the namespace's store. A get that begins after this returns sees it.
     ///
-    /// There must be only one load on a namespace at a time. `progress` is told how many bytes
+    /// While another load is under way it fails with [`downstack_client::Error::Claimed`], or on a
+    /// target that has no claims with [`Error::OtherLoader`]. `progress` is told how many bytes
     /// have been written, out of [`Info::size`].
     pub async fn load(
         &self,
@@ -92,47 +128,89 @@ impl Table {
         overwrite: Overwrite,
         progress: impl FnMut(u64),
     ) -> Result<Info, Error> {
-        let surveyed = survey(disk, overwrite).await?;
-        // Its own clone, so that it hears of every loss from here on and of none before.
-        let disk = &disk.clone();
-        match disk.flush().await {
-            Ok(()) | Err(downstack_client::Error::WritesInDoubt) => {}
-            Err(error) => return Err(error.into()),
-        }
+        let Some(claim) = claim(disk).await? else {
+            // Its own clone, so that it hears of every loss from here on and of none before.
+            let disk = &disk.clone();
+            match disk.flush().await {
+                Ok(()) | Err(ClientError::WritesInDoubt) => disk.accept_lost_writes(),
+                Err(error) => return Err(error.into()),
+            }
+            return self.replace(disk, Lease::when_free(disk).await?, overwrite, progress).await;
+        };
+        let loaded =
+            self.replace(&claim, Lease::under_claim(&claim).await?, overwrite, progress).await;
+        claim.release().await;
+        loaded
+    }
+
+    async fn replace(
+        &self,
+        disk: &Namespace,
+        mut lease: Lease<'_>,
+        overwrite: Overwrite,
+        progress: impl FnMut(u64),
+    ) -> Result<Info, Error> {
+        let planned = self.plan(disk, overwrite).await;
+        // What looked like data, or like damage, may have been another loader's work.
+        lease.check().await?;
+        let (surveyed, new) = planned?;
         let old = surveyed.unwrap_or_default();
-        let start = place(self.layout.bytes(), old.current(), disk.size())?;
+        let is_stale = |root: &u64| {
+            could_be_root(*root, disk)
+                && !old.current().is_some_and(|it| it.extent().contains(root))
+        };
+        // The last load may have stopped just before it zeroed a root, and a reader may be there.
+        let stale_roots = match surveyed {
+            Some(old) => Vec::from_iter(old.older.map(|older| older.root.get()).filter(is_stale)),
+            None => Superblocks::claimed_roots(disk).await?,
+        };
+
+        let mark = Superblock::mark(new.owned, stale_roots.last().copied().unwrap_or(0));
+        lease.take(old.spare_place(), mark).await?;
+        for root in stale_roots {
+            disk.write(root, &[0; ALIGN_BYTES as usize]).await?;
+        }
         if surveyed.is_none() {
             wipe_ends(disk).await?;
         }
-        let (newest, newest_place) = match old.newer {
-            Some(newer) => newer,
-            None => {
-                disk.write(
-                    0,
-                    &[Superblock::claim().encode(), vec![0; ALIGN_BYTES as usize]].concat(),
-                )
-                .await?;
-                disk.flush().await?;
-                (Superblock::claim(), 0)
-            }
-        };
-        // The last load may have stopped just before this step, and a reader may still be there.
-        if let Some(older) = old.older.filter(|older| !newest.extent().contains(&older.root.get()))
-        {
-            invalidate_root(disk, older).await?;
+        if old.current().is_none() {
+            lease.write(0, &Superblock::label(new.owned)).await?;
         }
+        disk.flush().await?;
 
-        let before = Superblocks::read(disk).await?;
-        let new = Superblock::new(newest.sequence.get() + 1, start, &self.layout);
-        self.write_tree(disk, &new, progress).await?;
+        self.write_tree(disk, &mut lease, &new, progress).await?;
         disk.flush().await?;
-        if Superblocks::read(disk).await? != before {
-            return Err(Error::OtherLoader);
+        lease.keep().await?;
+        lease.write(old.spare_place(), &new).await?;
+        disk.flush().await?;
+        // This makes every reader that still starts from the old root look at the superblocks
+        // again. The lease has ended, so the next loader may have put something else there.
+        if let Some(old) = old.current()
+            && has_root(disk, &old).await?
+        {
+            disk.write(old.root.get(), &[0; ALIGN_BYTES as usize]).await?;
+            disk.flush().await?;
         }
-        disk.write((1 - newest_place) * ALIGN_BYTES, &new.encode()).await?;
-        disk.flush().await?;
-        invalidate_root(disk, newest).await?;
         Ok(new.info())
+    }
+
+    /// What [`survey`] finds, and the superblock of a store that overwrites only what it may.
+    async fn plan(
+        &self,
+        disk: &Namespace,
+        overwrite: Overwrite,
+    ) -> Result<(Option<Superblocks>, Superblock), Error> {
+        let surveyed = survey(disk, overwrite).await?;
+        let old = surveyed.unwrap_or_default();
+        let start = place(self.layout.bytes(), old.current(), disk.size())?;
+        let extent = start..start + self.layout.bytes();
+        let owned = match overwrite {
+            Overwrite::StoreOnly => old.owned(disk.size()),
+            Overwrite::Anything => Owned::of(0..disk.size()),
+        };
+        check_blank(disk, extent.clone(), owned).await?;
+        let sequence = old.current().map_or(0, |it| it.sequence.get()) + 1;
+        Ok((surveyed, Superblock::new(sequence, start, &self.layout, owned.with(extent))))
     }
 
     /// Gives `write` each part of the tree that `new` describes, with its offset.
@@ -155,18 +233,22 @@ impl Table {
     async fn write_tree(
         &self,
         disk: &Namespace,
+        lease: &mut Lease<'_>,
         new: &Superblock,
         mut progress: impl FnMut(u64),
     ) -> Result<(), Error> {
-        let (sender, mut writes) = mpsc::channel(WRITES_IN_FLIGHT);
+        let (sender, writes) = mpsc::channel(WRITES_IN_FLIGHT);
         let (table, new) = (self.clone(), *new);
         // A send fails only when the writer has, and then nobody looks at the error.
         let packing = tokio::task::spawn_blocking(move || {
             table.pack(&new, |write| sender.blocking_send(write).map_err(|_| Error::Unsettled))
         });
-        let writes = stream::poll_fn(|cx| writes.poll_recv(cx).map(|write| write.map(Ok)));
+        let writes = stream::try_unfold((writes, lease), |(mut writes, lease)| async move {
+            let Some(write) = writes.recv().await else { return Ok(None) };
+            lease.keep().await.map(|()| Some((write, (writes, lease))))
+        });
         let written = writes.map_ok(|(offset, bytes)| async move {
-            disk.write(offset, &bytes).await.map(|()| bytes.len() as u64)
+            Ok(disk.write(offset, &bytes).await.map(|()| bytes.len() as u64)?)
         });
         let count = |total: u64, len: u64| {
             progress(total + len);
@@ -177,21 +259,13 @@ impl Table {
     }
 }
 
-/// Makes every reader that still starts from this root look at the superblocks again.
-async fn invalidate_root(disk: &Namespace, old: Superblock) -> Result<(), Error> {
-    if old.has_tree() && old.extent().end <= disk.size() {
-        disk.write(old.root.get(), &[0; ALIGN_BYTES as usize]).await?;
-        disk.flush().await?;
+/// All but the superblocks' places.
+async fn wipe_ends(disk: &Namespace) -> Result<(), Error> {
+    let size = disk.size();
+    let head = DATA_START..WIPE_BYTES.min(size);
+    let tail = size.saturating_sub(WIPE_BYTES).max(head.end)..size;
+    for range in [head, tail].into_iter().filter(|range| !range.is_empty()) {
+        disk.write(range.start, &vec![0; (range.end - range.start) as usize]).await?;
     }
     Ok(())
-}
-
-/// Also zeroes whatever even a damaged superblock calls its root, for the readers that are there.
-async fn wipe_ends(disk: &Namespace) -> Result<(), Error> {
-    for root in Superblocks::claimed_roots(disk).await? {
-        disk.write(root, &[0; ALIGN_BYTES as usize]).await?;
-    }
-    let zeros = vec![0; WIPE_BYTES.min(disk.size()) as usize];
-    disk.write(0, &zeros).await?;
-    Ok(disk.write(disk.size() - zeros.len() as u64, &zeros).await?)
 }

@@ -10,6 +10,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::Error;
 use crate::medium::Medium;
+use crate::owned::Owned;
 use crate::tree::{HEIGHT_MAX, Layout, is_node_size};
 
 /// Each superblock, each level and the values start on a multiple of this.
@@ -34,7 +35,7 @@ pub(crate) struct Superblock {
     /// with the next.
     pub(crate) generation: U64,
     pub(crate) node_bytes: U32,
-    /// 0 marks a namespace whose first load has not finished.
+    /// 0 in a label or a mark, which name no store.
     pub(crate) height: U32,
     start: U64,
     len: U64,
@@ -42,9 +43,10 @@ pub(crate) struct Superblock {
     pub(crate) first_leaf: U64,
     pub(crate) leaves: U64,
     keys: U64,
+    pub(crate) owned: Owned,
 }
 
-const _: () = assert!(size_of::<Superblock>() == 96);
+const _: () = assert!(size_of::<Superblock>() == 224);
 
 /// Facts about a store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,16 +63,32 @@ pub struct Info {
 }
 
 impl Superblock {
-    /// Claims a blank namespace, so that what an interrupted first load leaves is known to be ours.
-    pub(crate) fn claim() -> Self {
-        Self { magic: MAGIC, version: VERSION.into(), ..Self::new_zeroed() }
+    /// Says that the namespace is a store's, while its first load is under way.
+    pub(crate) fn label(owned: Owned) -> Self {
+        Self { magic: MAGIC, version: VERSION.into(), owned, ..Self::new_zeroed() }
     }
 
-    pub(crate) fn new(sequence: u64, start: u64, layout: &Layout) -> Self {
+    /// Stands where a load will put its superblock, and says that the load is under way. It keeps
+    /// the root of the superblock that it replaces, since that may not have been zeroed yet.
+    pub(crate) fn mark(owned: Owned, old_root: u64) -> Self {
+        Self { root: old_root.into(), ..Self::label(owned) }.renewed()
+    }
+
+    /// The same with another generation.
+    pub(crate) fn renewed(self) -> Self {
         let random = uuid::Uuid::new_v4().as_u64_pair();
+        Self { generation: (random.0 ^ random.1).into(), ..self }
+    }
+
+    /// Whether this block holds a mark.
+    pub(crate) fn is_mark(block: &[u8]) -> bool {
+        Self::read_from_prefix(block)
+            .is_ok_and(|(it, _)| it.magic == MAGIC && !it.has_tree() && it.generation != 0)
+    }
+
+    pub(crate) fn new(sequence: u64, start: u64, layout: &Layout, owned: Owned) -> Self {
         Self {
             sequence: sequence.into(),
-            generation: (random.0 ^ random.1).into(),
             node_bytes: layout.node_bytes.into(),
             height: (layout.nodes.len() as u32).into(),
             start: start.into(),
@@ -79,7 +97,7 @@ impl Superblock {
             first_leaf: (start + layout.level_offset(0)).into(),
             leaves: layout.nodes[0].into(),
             keys: layout.keys.into(),
-            ..Self::claim()
+            ..Self::label(owned).renewed()
         }
     }
 
@@ -199,13 +217,35 @@ impl Superblocks {
             .chunks(ALIGN_BYTES as usize)
             .filter_map(|it| Superblock::read_from_prefix(it).ok());
         let roots = found.map(|(found, _)| found.root.get());
-        Ok(roots
-            .filter(|&root| root.is_multiple_of(ALIGN_BYTES) && root <= disk.size() - ALIGN_BYTES)
-            .collect())
+        Ok(roots.filter(|&root| could_be_root(root, disk)).collect())
+    }
+
+    /// The place that a load may write: 0 or 1.
+    pub(crate) fn spare_place(&self) -> u64 {
+        self.newer.filter(|(found, _)| found.has_tree()).map_or(1, |(_, place)| 1 - place)
+    }
+
+    /// What loads have made their own, on a namespace of this size.
+    pub(crate) fn owned(&self, disk_bytes: u64) -> Owned {
+        match self.newer {
+            None => Owned::default(),
+            Some((newer, _)) if newer.owned.is_empty() => Owned::of(0..disk_bytes),
+            Some((newer, _)) => self
+                .older
+                .iter()
+                .flat_map(|older| older.owned.ranges())
+                .fold(newer.owned, Owned::with),
+        }
     }
 
     /// The store, if there is one.
     pub(crate) fn current(&self) -> Option<Superblock> {
         self.newer.map(|(found, _)| found).filter(Superblock::has_tree)
     }
+}
+
+/// Whether a block at this offset lies in the namespace, beyond the superblocks.
+pub(crate) fn could_be_root(offset: u64, disk: &Namespace) -> bool {
+    offset.is_multiple_of(ALIGN_BYTES)
+        && (DATA_START..=disk.size().saturating_sub(ALIGN_BYTES)).contains(&offset)
 }

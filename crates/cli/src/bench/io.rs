@@ -3,10 +3,12 @@
 use std::cell::Cell;
 
 use anyhow::{Result, ensure};
-use downstack_client::{Contents, DISPOSABLE_MARK};
+use downstack_client::{Contents, DISPOSABLE_MARK, Namespace};
 use downstack_control::Size;
+use downstack_kv::first_data;
 
 use super::{Load, Report};
+use crate::output::{Progress, Unit};
 
 const SIZE_MAX: Size = Size(64 << 20);
 const IN_FLIGHT_MAX: Size = Size(1 << 30);
@@ -21,7 +23,7 @@ pub(crate) struct Args {
     /// The size of each read or write
     #[arg(long, default_value = "4KiB")]
     size: Size,
-    /// Write to a namespace that holds something, destroying it
+    /// Write to a namespace that holds something, destroying it. Without this, all of it is read first
     #[arg(long)]
     force: bool,
 }
@@ -50,7 +52,7 @@ impl Args {
         let writes = matches!(self.pattern, Pattern::Randwrite | Pattern::Write);
         ensure!(!writes || !disk.is_read_only(), "the namespace is read-only for this host");
         if writes && !self.force {
-            let contents = blocking.block_on(disk.contents())?;
+            let contents = blocking.block_on(contents(&disk))?;
             ensure!(
                 contents == Contents::Blank,
                 "the namespace holds {contents}, which writing would destroy; --force overwrites it"
@@ -74,6 +76,17 @@ impl Args {
         report.mib_per_second = Some(report.ops_per_second * size as f64 / f64::from(1 << 20));
         Ok(report)
     }
+}
+
+/// What the namespace holds. A write may land anywhere, so it is blank only if all of it is.
+async fn contents(disk: &Namespace) -> Result<Contents> {
+    let sampled = disk.contents().await?;
+    if sampled != Contents::Blank {
+        return Ok(sampled);
+    }
+    let reading = Progress::new("checking that it is blank", Unit::Bytes, Some(disk.size()));
+    let found = first_data(disk, 0..disk.size(), |offset| reading.bar.set_position(offset)).await?;
+    Ok(found.map_or(Contents::Blank, Contents::Unknown))
 }
 
 /// Random bytes, marked in each sector so that the next run knows that it may overwrite them.

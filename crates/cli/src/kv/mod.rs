@@ -19,7 +19,7 @@ use crate::output::{Output, note};
 pub(crate) enum Command {
     /// Build a store from a TSV or CSV file, atomically replacing any that is there
     ///
-    /// Only one load may run on a namespace at a time. A store in a file is replaced by renaming.
+    /// While one load is writing, another is refused. A store in a file is replaced by renaming.
     Load(load::Args),
     /// Print the value of each key, one a line; exit with 1 if any is absent
     Get(get::Args),

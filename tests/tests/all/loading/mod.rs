@@ -1,16 +1,22 @@
 //! A load replaces a store atomically, and destroys nothing else.
 
+mod files;
+mod needs_root;
+mod two_loaders;
+
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use downstack_kv::blocking::Store;
 use downstack_kv::{Error, Overwrite};
-use downstack_tests::{NQN, Proxy, Served, connect, noise};
+use downstack_tests::{NQN, Proxy, Served, connect, downstack, noise};
 
 use crate::store::{Rows, both_ways, load, numbered, table};
 
 /// About what a loader sends to find a namespace blank.
 const SURVEY_BYTES: i64 = 257 * 72;
+/// Between two of the samples that are taken of a namespace of 64 MiB.
+const UNSAMPLED: u64 = 100 << 10;
 
 /// The version that all the store's values have.
 fn version_of(store: &Store) -> u32 {
@@ -128,6 +134,75 @@ fn anything_else_is_overwritten_only_by_force() {
         load(Overwrite::Anything).and_then(|_| load(Overwrite::StoreOnly)).unwrap();
         assert_eq!(version_of(&Store::open(disk.clone()).unwrap()), 1);
     }
+}
+
+/// Rows that take a little more than this many MiB.
+fn large(mib: usize, version: u32) -> Rows {
+    let mut rows = numbered(300, version);
+    rows.insert(b"large".into(), vec![7; mib << 20]);
+    rows
+}
+
+#[test]
+fn data_that_no_sample_meets_is_not_overwritten_by_the_first_load_or_a_later_one() {
+    let served = Served::memory("64MiB");
+    let (disk, precious) = (served.connect(), noise(1, 512));
+    let refused = |rows: &Rows, offset: u64| {
+        let before = disk.read(0, 8192).unwrap();
+        let error = load(&disk, rows, 4096).unwrap_err().to_string();
+        assert!(error.contains(&format!("unknown kind (at offset {offset})")), "{error}");
+        assert!(
+            disk.read(offset, 512).unwrap() == precious && disk.read(0, 8192).unwrap() == before
+        );
+    };
+    let (low, high) = ((2 << 20) + UNSAMPLED, (61 << 20) + UNSAMPLED);
+    disk.write(low, &precious).and_then(|()| disk.write(high, &precious)).unwrap();
+    refused(&large(3, 1), low);
+    load(&disk, &large(1, 1), 4096).unwrap();
+    refused(&large(3, 2), high);
+    load(&disk, &large(2, 2), 4096).unwrap();
+    refused(&large(3, 3), low);
+    assert_eq!(version_of(&Store::open(disk.clone()).unwrap()), 2);
+
+    // Forced once, the namespace is the store's.
+    let rows = table(&large(3, 3), 4096).unwrap();
+    disk.block_on(rows.load(disk.as_async(), Overwrite::Anything, |_| ())).unwrap();
+    load(&disk, &large(3, 4), 4096).unwrap();
+}
+
+#[test]
+fn what_earlier_stores_left_is_overwritten_however_often_the_namespace_has_grown() {
+    let mut served = Served::memory("8MiB");
+    let disk = served.connect();
+    for (version, mib) in (1..).zip([3, 3, 0, 0, 0, 0, 2, 2, 3, 3]) {
+        load(&disk, &large(mib, version), 4096).unwrap();
+    }
+    for mib in 9..20 {
+        let namespace = format!("namespace = [{{ memory = '{mib}MiB' }}]");
+        served.reload(&format!("subsystem = [{{ nqn = '{NQN}', {namespace} }}]")).unwrap();
+        (0..2).for_each(|_| _ = load(&disk, &numbered(300, mib), 4096).unwrap());
+    }
+    (0..2).for_each(|_| _ = load(&disk, &large(3, 20), 4096).unwrap());
+    assert_eq!(version_of(&Store::open(disk).unwrap()), 20);
+}
+
+#[test]
+fn a_store_that_lists_no_ranges_has_its_whole_namespace() {
+    let served = Served::memory("64KiB");
+    let disk = served.connect();
+    disk.write(0, &noise(1, 64 << 10)).unwrap();
+    disk.write(0, include_bytes!("../../../fixtures/kv-1.img")).unwrap();
+    (1..=2).for_each(|version| _ = load(&disk, &numbered(300, version), 512).unwrap());
+    assert_eq!(version_of(&Store::open(disk).unwrap()), 2);
+}
+
+#[test]
+fn a_write_benchmark_spares_data_that_no_sample_meets() {
+    let served = Served::memory("64MiB");
+    let offset = (30 << 20) + UNSAMPLED;
+    served.connect().write(offset, &noise(1, 512)).unwrap();
+    downstack(&format!("bench io {} --pattern randwrite --seconds 0.05", served.url()), b"")
+        .fails_with(&format!("unknown kind (at offset {offset})"));
 }
 
 #[test]
