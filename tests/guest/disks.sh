@@ -63,6 +63,20 @@ says ^held head -c 4 volume/b
 nvme disconnect-all
 stop
 
+step "both paths get the new disk, though one comes back later"
+listeners=(--listen 127.0.0.1:4420 --listen 127.0.0.2:4420)
+start --nqn $nqn --file volume/a "${listeners[@]}"
+connect $nqn
+address=127.0.0.2 connect $nqn --reconnect-delay 6
+has_two_paths() { (($(compgen -G '/sys/block/nvme*c*n*' | wc -l) == 2)); }
+eventually has_two_paths
+dmesg --clear
+swap $nqn volume/d --nqn $nqn --file volume/d --size 8MiB "${listeners[@]}"
+eventually is_readable
+eventually has_two_paths
+nvme disconnect-all
+stop
+
 step "another device at a path, with nothing else to know it by"
 # map NAME FIRST_SECTOR
 map() {

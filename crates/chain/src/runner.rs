@@ -56,7 +56,6 @@ fn frame(memory: &mut Memory) -> &mut RawFrame {
 pub struct Runner {
     memory: Memory,
     decoders: Decoders,
-    owner: u64,
     step: Step,
     message: String,
 }
@@ -65,16 +64,8 @@ impl Runner {
     /// Reserves a frame.
     pub fn new() -> io::Result<Self> {
         let memory = Memory::new(size_of::<RawFrame>(), RawFrame::WRITABLE_BYTES)?;
-        let (decoders, owner, step, message) = Default::default();
-        Ok(Self { memory, decoders, owner, step, message })
-    }
-
-    /// Says whose steps follow. The stack is wiped whenever that changes.
-    #[inline]
-    pub fn set_owner(&mut self, owner: u64) {
-        if std::mem::replace(&mut self.owner, owner) != owner {
-            self.memory.wipe_stack();
-        }
+        let (decoders, step, message) = Default::default();
+        Ok(Self { memory, decoders, step, message })
     }
 
     /// The reply that reports `fault`.

@@ -279,13 +279,11 @@ fn nothing_of_a_request_is_left_for_another_owner() {
         parts.map(|part| spy(1, part.start, part.end)).into_iter().chain([spy(10, -stack, 0)])
     {
         for victim in 0..3 {
-            rig.runner.set_owner(1);
             match victim {
                 0 => assert_eq!(rig.run(&litter, &[9; 5000]).unwrap_err().0, FaultKind::Memory),
                 1 => assert!(rig.follow(&heavy(200_000)).is_ok()),
                 _ => assert_eq!(rig.follow(&heavy(150_000)).unwrap_err().0, FaultKind::Decode),
             }
-            rig.runner.set_owner(2);
             assert_eq!(rig.run(&spy, &[]), Ok(vec![0; 8]));
         }
     }

@@ -94,7 +94,7 @@ impl Memory {
 
     /// Erases what programs left on the stack. Each run begins with this.
     #[inline]
-    pub fn wipe_stack(&mut self) {
+    pub(crate) fn wipe_stack(&mut self) {
         let start = std::mem::replace(&mut self.control().written_start, STACK_END);
         self.region(start, (STACK_END - start) as usize).fill(0);
     }

@@ -36,8 +36,6 @@ pub(crate) struct Peer {
 #[derive(Debug)]
 pub(crate) struct Controller {
     pub(crate) id: u16,
-    /// Unlike `id`, never used twice in this process.
-    pub(crate) serial: u64,
     pub(crate) peer: Peer,
     pub(crate) subsystem: Arc<Subsystem>,
     /// Wakes the admin queue when the view has changed.
@@ -96,8 +94,9 @@ impl View {
 #[derive(Debug)]
 struct State {
     view: Arc<View>,
-    /// The namespaces on a changed NSID that it has been shown, by the ID of their audience.
-    shown: BTreeSet<Uuid>,
+    acquaintance: Acquaintance,
+    /// The NSIDs that its host is to be told to look at again.
+    rescans: BTreeSet<u32>,
     io_queues_allowed: u16,
     /// The life and ID of each connected I/O queue.
     io_queues: BTreeSet<(u64, u16)>,
@@ -135,18 +134,27 @@ pub(crate) enum JoinError {
     BadQueueId,
 }
 
+/// What a controller's host has found out through it.
+#[derive(Debug, Default)]
+struct Acquaintance {
+    has_identified_controller: bool,
+    /// The namespaces on a changed NSID that it has been shown, by the ID of their audience.
+    shown: BTreeSet<Uuid>,
+}
+
 /// The subsystem's namespaces that `peer` cannot mistake for other disks.
-fn visible(settings: &Settings, peer: &Peer, shown: &BTreeSet<Uuid>) -> Arc<[Arc<Namespace>]> {
-    let is_known = |namespace: &&Arc<Namespace>| {
-        namespace.audience(peer).is_none_or(|it| shown.contains(&it.id) || it.includes(peer))
+fn visible(settings: &Settings, peer: &Peer, known: &Acquaintance) -> Arc<[Arc<Namespace>]> {
+    let may_use = |audience: &Arc<Audience>| {
+        known.shown.contains(&audience.id)
+            || audience.includes(peer)
+            || (audience.is_presumed && !known.has_identified_controller)
     };
-    settings.namespaces.iter().filter(is_known).cloned().collect()
+    settings.namespaces.iter().filter(|it| it.audience(peer).is_none_or(may_use)).cloned().collect()
 }
 
 impl Controller {
     pub(crate) fn new(id: u16, peer: Peer, subsystem: Arc<Subsystem>, grant: Grant) -> Self {
-        static LAST_SERIAL: AtomicU64 = AtomicU64::new(0);
-        let namespaces = visible(&subsystem.settings(), &peer, &BTreeSet::new());
+        let namespaces = visible(&subsystem.settings(), &peer, &Acquaintance::default());
         let view = View {
             namespaces,
             grant,
@@ -158,14 +166,14 @@ impl Controller {
         };
         let state = State {
             view: Arc::new(view),
-            shown: BTreeSet::new(),
+            acquaintance: Acquaintance::default(),
+            rescans: BTreeSet::new(),
             io_queues_allowed: IO_QUEUES_MAX,
             io_queues: BTreeSet::new(),
             errors: VecDeque::new(),
         };
         Self {
             id,
-            serial: LAST_SERIAL.fetch_add(1, Ordering::Relaxed) + 1,
             peer,
             subsystem,
             changed: Notify::new(),
@@ -275,7 +283,7 @@ impl Controller {
         if self.uses_old_secret() {
             tracing::warn!(%host, %subsystem, controller = self.id, "the host still uses its old secret");
         }
-        let namespaces = visible(&settings, &self.peer, &self.state.lock().shown);
+        let namespaces = visible(&settings, &self.peer, &self.state.lock().acquaintance);
         self.change(|view| {
             view.namespaces = namespaces;
             view.registry = view.registry.take().filter(|_| grant.functions);
@@ -292,9 +300,33 @@ impl Controller {
 
     /// Lets it use the hidden namespace that has this audience.
     pub(crate) fn show(&self, audience: &Audience) {
-        self.state.lock().shown.insert(audience.id);
-        let namespaces = visible(&self.subsystem.settings(), &self.peer, &self.state.lock().shown);
+        self.learn(|known| known.shown.extend([audience.id]));
+    }
+
+    pub(crate) fn note_identified(&self) {
+        // Hiding a namespace that is in use would protect nothing.
+        if !self.has_io_queues() {
+            self.learn(|known| known.has_identified_controller = true);
+        }
+    }
+
+    fn learn(&self, change: impl FnOnce(&mut Acquaintance)) {
+        let settings = self.subsystem.settings();
+        let mut state = self.state.lock();
+        change(&mut state.acquaintance);
+        let namespaces = visible(&settings, &self.peer, &state.acquaintance);
+        drop(state);
         self.change(|view| view.namespaces = namespaces);
+    }
+
+    /// Has its admin queue tell the host to look at `nsid` again.
+    pub(crate) fn ask_for_rescan(&self, nsid: u32) {
+        self.state.lock().rescans.insert(nsid);
+        self.changed.notify_one();
+    }
+
+    pub(crate) fn take_rescans(&self) -> BTreeSet<u32> {
+        std::mem::take(&mut self.state.lock().rescans)
     }
 
     pub(crate) fn has_io_queues(&self) -> bool {

@@ -11,7 +11,7 @@ use tokio::runtime::Handle;
 
 use crate::meters::{Buckets, Kind};
 use crate::server::{Error, Shared};
-use crate::storage::Namespace;
+use crate::storage::{Lookup, Namespace};
 
 /// How long a report waits for the filesystems of its disks.
 const LOOK_TIME_MAX: Duration = Duration::from_secs(1);
@@ -83,13 +83,14 @@ impl Monitor {
     /// Finds what would make a reload of `config` fail, and changes nothing. If nothing would,
     /// returns the reason for each namespace that would be offline. `None` if the target has stopped.
     pub fn check_reload(&self, config: &Config) -> Option<Result<Vec<ConfigError>, Error>> {
-        Some(self.shared.upgrade()?.check_reload(config))
+        Some(self.shared.upgrade()?.check_reload(config, &self.control))
     }
 }
 
 /// An idle target does not look at its files, so a report does.
 fn look_at_disks(shared: &Shared, namespaces: Vec<Arc<Namespace>>) {
-    let look = move || namespaces.iter().for_each(|it| it.disk.check_descriptor_and_path());
+    let look =
+        move || namespaces.iter().for_each(|it| it.disk.check_descriptor_and_path(Lookup::Full));
     // If a filesystem does not answer, the report is of what is known.
     shared.probes.run(vec![(EVERY_DISK.into(), look)], LOOK_TIME_MAX);
 }

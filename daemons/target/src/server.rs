@@ -11,7 +11,7 @@ use downstack_control::target::{self as config, Config, Driver};
 use downstack_control::{ConfigError, Size};
 use downstack_nvme::Nqn;
 use parking_lot::Mutex;
-use tokio::runtime::Runtime;
+use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{Notify, Semaphore};
 
 use crate::catalog::{Catalog, Listener, Occasion, Planner, Probes};
@@ -22,6 +22,7 @@ use crate::limits::{
     DISCOVERY_CONNECTIONS_MAX, DRAIN_TIME_MAX, EXTENTS_MAX, HOST_CONNECTIONS_MAX, IDLE_TIME,
     IN_CAPSULE_BYTES_DEFAULT, POLL_TIME_DEFAULT, WORKERS_DEFAULT_MAX,
 };
+use crate::listeners::Bound;
 use crate::quota::Quota;
 use crate::records::Records;
 use crate::serving::{Naming, Serving, ServingCell};
@@ -89,9 +90,15 @@ impl Shared {
     }
 
     /// Finds what would make a reload of `config` fail, or leave a namespace offline.
-    pub(crate) fn check_reload(&self, config: &Config) -> Result<Vec<ConfigError>, Error> {
+    pub(crate) fn check_reload(
+        &self,
+        config: &Config,
+        runtime: &Handle,
+    ) -> Result<Vec<ConfigError>, Error> {
         self.fixed.check(config)?;
         let current = self.catalog();
+        // The new sockets are closed again before any connection is accepted.
+        Bound::new(config, &current, runtime)?;
         let (records, probes) = (&self.records, &self.probes);
         check(config, &Planner { current: &current, records, probes, occasion: Occasion::Reload })
     }
@@ -347,16 +354,26 @@ impl Target {
     fn wind_up(&mut self) -> Result<(), Error> {
         let Some(runtime) = self.runtime.take() else { return Ok(()) };
         drop(self.serving.lock().take());
-        if !self.shared.workers.drain(Instant::now() + DRAIN_TIME_MAX) {
+        let is_drained = self.shared.workers.drain(Instant::now() + DRAIN_TIME_MAX);
+        if !is_drained {
             tracing::warn!("some commands were still unfinished after {DRAIN_TIME_MAX:?}");
         }
         runtime.shutdown_timeout(IDLE_TIME);
         let namespaces = self.shared.catalog().namespaces();
+        let records = Arc::clone(&self.shared.records);
         let (report, flushed) = mpsc::channel();
         std::thread::Builder::new().name("flush".into()).spawn(move || {
-            let failed = namespaces
-                .into_iter()
-                .filter_map(|it| Some(format!("{}: {}", it.uuid, it.disk.sync().err()?)));
+            let failed = namespaces.into_iter().filter_map(|namespace| {
+                let disk = &namespace.disk;
+                let failure = disk.sync().err();
+                if let Some((contents, file)) = disk.contents.zip(disk.file())
+                    && is_drained
+                    && let Err(error) = records.note_last_write(contents, file)
+                {
+                    tracing::warn!("{}: {error}", file.path().display());
+                }
+                Some(format!("{}: {}", namespace.uuid, failure?))
+            });
             drop(report.send(failed.collect::<Vec<_>>()));
         })?;
         match flushed.recv_timeout(DRAIN_TIME_MAX) {

@@ -210,3 +210,15 @@ fn the_demo_runs_as_an_ordinary_user_with_io_uring_or_without() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs root, to mount: cargo xtask test"]
+fn a_file_in_a_containers_image_is_served() {
+    let folder = scratch_dir();
+    let setup = "mkdir image upper work && truncate -s 1M image/disk && \
+        mount -t overlay -o lowerdir=image,upperdir=upper,workdir=work overlay mnt";
+    let daemon = after(setup, folder.path(), "--file mnt/disk");
+    let (_admin, mut io) = queues(&daemon);
+    io.ok(Command::write(1, 0, 1), &[1; 512], 0);
+    io.ok(Command::flush(1), &[], 0);
+}

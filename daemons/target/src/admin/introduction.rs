@@ -15,6 +15,8 @@ use uuid::Uuid;
 
 use super::Association;
 use super::events::NAMESPACE_NOTICES;
+use crate::controller::Peer;
+use crate::storage::Audience;
 
 /// The hidden namespaces that the host has seen a list without, by the ID of their audience.
 pub(super) type Dropped = BTreeSet<Uuid>;
@@ -23,6 +25,9 @@ impl Association {
     /// Call it before answering an Identify command.
     pub(super) fn introduce_for_identify(&mut self, command: &Command) {
         let what = command.dwords()[0] as u8;
+        if what == cns::CONTROLLER {
+            self.controller.note_identified();
+        }
         if !matches!(what, cns::NAMESPACE | cns::DESCRIPTORS | cns::ACTIVE_NAMESPACES) {
             return;
         }
@@ -31,7 +36,7 @@ impl Association {
         let may_hold_commands = self.controller.has_io_queues() && takes_notices;
         for (nsid, audience) in self.controller.hidden() {
             if !may_hold_commands {
-                self.controller.show(&audience);
+                self.show(nsid, audience);
             } else if what == cns::ACTIVE_NAMESPACES && nsid > command.nsid() {
                 self.events.dropped.insert(audience.id);
                 self.events.announce(nsid);
@@ -48,18 +53,31 @@ impl Association {
             }
             // From now on the host keeps this disk when it reconnects.
             audience.add(&self.controller.peer);
-            self.controller.show(&audience);
-            let records = Arc::clone(&self.shared.records);
-            tokio::task::spawn_blocking(move || {
-                if let Err(error) = records.note_audience(&audience) {
-                    tracing::warn!(nsid, "a host would lose this disk at a restart, since {error}");
+            self.show(nsid, audience);
+            // Linux refuses the new disk on one path while another path still has the old.
+            let Peer { host, host_id, .. } = &self.controller.peer;
+            for other in self.controller.subsystem.controllers() {
+                if (&other.peer.host, &other.peer.host_id) == (host, host_id) {
+                    other.ask_for_rescan(nsid);
                 }
-            });
+            }
         }
     }
 
-    /// Has a connected host scan, if a namespace is hidden that it has not yet seen a list without.
+    fn show(&self, nsid: u32, audience: Arc<Audience>) {
+        self.controller.show(&audience);
+        let records = Arc::clone(&self.shared.records);
+        tokio::task::spawn_blocking(move || {
+            if let Err(error) = records.note_audience(&audience) {
+                tracing::warn!(nsid, "a host would lose this disk at a restart, since {error}");
+            }
+        });
+    }
+
+    /// Has a connected host scan, if a namespace is hidden that it has not yet seen a list without,
+    /// or if another of its controllers has asked for that.
     pub(super) fn announce_hidden(&mut self) {
+        self.controller.take_rescans().into_iter().for_each(|nsid| self.events.announce(nsid));
         for (nsid, audience) in self.controller.hidden() {
             if !self.events.dropped.contains(&audience.id) {
                 self.events.announce(nsid);

@@ -16,8 +16,8 @@ use uuid::Uuid;
 use super::plan::{Action, Occasion, Planned, identifiers};
 use super::{Listener, Probes};
 use crate::limits::LOCK_TIME_MAX;
-use crate::records::{Records, Slot};
-use crate::storage::{Backing, Cause, Disk, MemoryDisk, Namespace, Plan};
+use crate::records::{Contents, Records, Slot};
+use crate::storage::{Backing, Cause, Disk, History, MemoryDisk, Namespace, Plan};
 
 /// How long opening, creating or growing a file may take.
 const OPEN_TIME_MAX: Duration = Duration::from_secs(20);
@@ -58,9 +58,10 @@ impl Opener<'_> {
                 Action::Open(plan) => {
                     let (plan, records, workers) =
                         (plan.clone(), Arc::clone(self.records), self.workers);
+                    let fixed = planned.config.uuid;
                     positions.push(index);
                     jobs.push((plan.found.path.clone(), move || {
-                        open_file(&plan, &records, patience, workers)
+                        open_file(&plan, fixed, &records, patience, workers)
                     }));
                 }
                 Action::Offline(_) => {}
@@ -185,8 +186,11 @@ impl Opener<'_> {
         if let Some((file, plan)) = disk.file().zip(plan) {
             file.serve_as(&plan.found.path, bytes);
             if kept.is_some()
-                && let Some(identity) = plan.found.identity
-                && let Err(error) = self.records.note_disk(plan, file, identity)
+                && let Some((identity, contents)) = plan.found.identity.zip(disk.contents)
+                && let Err(error) = self
+                    .records
+                    .note_disk(plan, file, identity)
+                    .and_then(|()| self.records.note_contents(contents, plan, file))
             {
                 tracing::warn!("{}: {error}", plan.found.path.display());
             }
@@ -254,8 +258,10 @@ impl Opener<'_> {
     /// Sees to it that no host resumes on a disk that was cut short, even after a restart.
     fn note_loss(&self, old: Option<&Namespace>, slots: &[Slot<'_>]) {
         let file = old.and_then(|old| old.disk.file());
+        let contents = old.and_then(|old| old.disk.contents);
         let noted = file
             .map_or(Ok(()), |file| self.records.note_cut_short(&file.path()))
+            .and_then(|()| contents.map_or(Ok(()), |it| self.records.note_lost_blocks(it)))
             .and_then(|()| slots.iter().try_for_each(|&slot| self.records.spoil(slot)));
         if let Err(error) = noted {
             tracing::error!("a disk was cut short, and {error}");
@@ -266,6 +272,7 @@ impl Opener<'_> {
 /// Opens, sizes and records a file. After a failure it is as it was found.
 fn open_file(
     plan: &Plan,
+    fixed_uuid: Option<Uuid>,
     records: &Records,
     patience: Duration,
     workers: usize,
@@ -273,12 +280,17 @@ fn open_file(
     let path = plan.found.path.display();
     let was_known = records.knows(&plan.found.path);
     let (file, identity) = plan.open(patience)?;
-    if let Err(error) =
-        file.grow(plan.bytes).and_then(|()| records.note_disk(plan, &file, identity))
-    {
-        // The first error is the one to report.
-        let _ = plan.undo(&file);
-        return Err(error);
+    let contents = Contents::new(fixed_uuid, identity);
+    let noted = file
+        .grow(plan.bytes)
+        .and_then(|()| records.note_disk(plan, &file, identity))
+        .and_then(|()| records.note_contents(contents, plan, &file));
+    // The first error is the one to report.
+    let (uuid, history) = noted.inspect_err(|_| drop(plan.undo(&file)))?;
+    if history == History::Altered {
+        tracing::warn!(
+            "{path} has been changed since it was last served, so hosts must mount it anew"
+        );
     }
     match plan.found.identity {
         None if was_known => {
@@ -293,5 +305,8 @@ fn open_file(
             "{path} does not take O_DIRECT in blocks of {block} bytes, so it goes through the page cache"
         );
     }
-    Ok(Disk::new(Backing::File(file), identity.uuid, workers))
+    let mut disk = Disk::new(Backing::File(file), uuid, workers);
+    disk.history = history;
+    disk.contents = Some(contents);
+    Ok(disk)
 }

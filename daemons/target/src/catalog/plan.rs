@@ -13,8 +13,8 @@ use uuid::Uuid;
 
 use super::{Catalog, Probes};
 use crate::process;
-use crate::records::{Records, Strictness};
-use crate::storage::{Backing, FileKey, Found, MemoryDisk, Namespace, Outage, Plan};
+use crate::records::{Contents, Records, Strictness};
+use crate::storage::{Backing, FileKey, Found, Lookup, MemoryDisk, Namespace, Outage, Plan};
 
 /// How long looking at a disk may take.
 const LOOK_TIME_MAX: Duration = Duration::from_secs(5);
@@ -168,11 +168,16 @@ impl Planner<'_> {
             let (records, namespace) = (Arc::clone(self.records), planned.config.clone());
             positions.push(index);
             jobs.push((path.clone(), move || -> Survey {
-                open.iter().for_each(|open| open.disk.check_descriptor_and_path());
+                open.iter().for_each(|open| open.disk.check_descriptor_and_path(Lookup::Full));
                 let found = Found::at(&path)?;
                 let earlier = match open {
                     Some(open) => Some(open.block_bytes),
-                    None => records.recognise(&found, strictness)?,
+                    None => {
+                        let at_path = records.recognise(&found, strictness)?;
+                        let contents = found.identity.map(|it| Contents::new(namespace.uuid, it));
+                        let checked = contents.map(|it| records.check_contents(it, &found));
+                        at_path.or(checked.transpose()?.flatten())
+                    }
                 };
                 Ok(Plan::new(found, &namespace, earlier)?)
             }));

@@ -125,7 +125,9 @@ impl Records {
 
     fn disk_name(&self, path: &Path) -> String {
         let path = absolute(path);
-        let parts = [&self.configuration, &path].map(|path| path.as_os_str().as_encoded_bytes());
+        let scope =
+            if path.starts_with("/dev") { self.configuration.as_path() } else { "".as_ref() };
+        let parts = [scope, &path].map(|path| path.as_os_str().as_encoded_bytes());
         format!("disk-{}.json", identity::hash(&parts).simple())
     }
 }
@@ -142,8 +144,8 @@ mod tests {
     fn a_record_of_version_1_is_found_and_read() {
         let records = Records::new(None, Some("/etc/downstack/target.toml".as_ref()));
         assert_eq!(
-            records.disk_name("/srv/a.img".as_ref()),
-            "disk-217aca37fe468d3ba2b5d24b2809f61f.json"
+            records.disk_name("/srv/x/../a.img".as_ref()),
+            "disk-11d2e94c838a8a49b5a6d477d7b79bff.json"
         );
         let text = include_str!("../../fixtures/disk-1.json");
         let record: DiskRecord = super::super::parse(text).unwrap();

@@ -1,6 +1,7 @@
-//! What the target remembers between runs: which disk was at each path, and which disk each NSID
-//! had. docs/disks.md gives the format.
+//! What the target remembers between runs: which disk was at each path, what has become of each
+//! disk, and which disk each NSID had. docs/disks.md gives the format.
 
+mod contents;
 mod disk;
 mod slot;
 
@@ -8,16 +9,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::contents::Contents;
 pub(crate) use self::disk::Strictness;
 pub(crate) use self::slot::Slot;
 
-/// Of both kinds of record.
+/// Of every kind of record.
 const VERSION: u32 = 1;
 
 /// One small JSON file for each record, so that several targets can share a folder. A record is
@@ -27,7 +29,8 @@ pub(crate) struct Records {
     /// With none, records last as long as the process.
     folder: Option<PathBuf>,
     in_memory: Mutex<BTreeMap<String, String>>,
-    /// The configuration file, whose disks are recorded apart from those of any other.
+    /// The configuration file. Its devices are recorded apart from those of any other, since a path
+    /// such as /dev/loop0 serves one purpose after another.
     configuration: PathBuf,
     /// The records of NSIDs that this process has served. It is locked while one is changed.
     own_slots: Mutex<BTreeSet<String>>,
@@ -43,7 +46,11 @@ struct Versioned<T> {
 impl Records {
     pub(crate) fn new(folder: Option<&Path>, configuration: Option<&Path>) -> Self {
         let configuration = configuration.map(absolute).unwrap_or_default();
-        Self { folder: folder.map(absolute), configuration, ..Self::default() }
+        Self {
+            folder: folder.map(|it| std::path::absolute(it).unwrap_or(it.into())),
+            configuration,
+            ..Self::default()
+        }
     }
 
     fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<Option<T>> {
@@ -104,6 +111,14 @@ fn replace_file(folder: &Path, name: &str, text: &str) -> io::Result<()> {
     File::open(folder)?.sync_all()
 }
 
+/// One spelling for a path. Links are not followed, since what they lead to may be missing.
 fn absolute(path: &Path) -> PathBuf {
-    std::path::absolute(path).unwrap_or_else(|_| path.into())
+    let mut plain = PathBuf::new();
+    for part in std::path::absolute(path).as_deref().unwrap_or(path).components() {
+        match part {
+            Component::ParentDir => _ = plain.pop(),
+            _ => plain.push(part),
+        }
+    }
+    plain
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Records;
-use crate::storage::{Audience, HostPath, Namespace, identity};
+use crate::storage::{Audience, History, HostPath, Namespace, identity};
 
 /// A place where hosts find a namespace.
 #[derive(Clone, Copy, Debug)]
@@ -29,13 +29,67 @@ struct SlotRecord {
     nqn: String,
     nsid: u32,
     port: u16,
+    #[serde(flatten)]
+    current: Tenure,
+    /// The last one before it that a host may have seen. It is resumed if its disk is put back
+    /// before any host has been shown the current one.
+    previous: Option<Tenure>,
+}
+
+/// The time for which a slot has one disk.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Tenure {
     /// All zeros once the disk has lost data, so that whatever comes next counts as another disk.
     uuid: Uuid,
     block_bytes: u32,
-    /// Names the last change of disks, if there has been one.
+    /// Names the change of disks that began it, if one did.
     change: Option<Uuid>,
-    /// The hosts that have seen that change.
+    /// Whether any host has been shown the disk since that change.
+    was_shown: bool,
+    /// The hosts that may resume on it.
     hosts: Vec<HostPath>,
+}
+
+impl Tenure {
+    fn is_of(&self, namespace: &Namespace) -> bool {
+        (self.uuid, self.block_bytes) == (namespace.uuid, namespace.block_bytes)
+            && namespace.disk.history != History::Altered
+    }
+}
+
+impl SlotRecord {
+    /// The record of a slot that is about to have `namespace`. `may_go_back` is false while hosts
+    /// are connected, since they may have seen the current disk without its being recorded yet.
+    fn with(
+        earlier: Option<Self>,
+        slot: Slot<'_>,
+        namespace: &Namespace,
+        may_go_back: bool,
+    ) -> Self {
+        let fresh = |change: Option<Uuid>| Tenure {
+            uuid: namespace.uuid,
+            block_bytes: namespace.block_bytes,
+            change,
+            was_shown: false,
+            hosts: Vec::new(),
+        };
+        let (current, previous) = match earlier {
+            None => (fresh(None), None),
+            Some(same) if same.current.is_of(namespace) => return same,
+            Some(Self { current, previous, .. }) => {
+                let is_unseen = current.change.is_some() && !current.was_shown;
+                match if is_unseen && may_go_back { previous } else { Some(current) } {
+                    Some(last_seen) if last_seen.is_of(namespace) => (last_seen, None),
+                    // An altered disk is no longer the one that hosts have seen.
+                    _ if namespace.disk.history == History::Altered => {
+                        (fresh(Some(Uuid::new_v4())), None)
+                    }
+                    last_seen => (fresh(Some(Uuid::new_v4())), last_seen),
+                }
+            }
+        };
+        Self { nqn: slot.nqn.to_string(), nsid: slot.nsid, port: slot.port, current, previous }
+    }
 }
 
 impl Slot<'_> {
@@ -56,34 +110,33 @@ impl Records {
     ) -> io::Result<Option<Audience>> {
         let name = slot.name();
         let mut own_slots = self.own_slots.lock();
-        let is_stale = slot.is_ephemeral && !own_slots.contains(&name);
-        let earlier = if is_stale { None } else { self.read::<SlotRecord>(&name)? };
-        let (uuid, block_bytes) = (namespace.uuid, namespace.block_bytes);
-        let record = match earlier {
-            Some(same) if (same.uuid, same.block_bytes) == (uuid, block_bytes) => same,
-            other => {
-                let record = SlotRecord {
-                    nqn: slot.nqn.to_string(),
-                    nsid: slot.nsid,
-                    port: slot.port,
-                    uuid,
-                    block_bytes,
-                    change: other.map(|_| Uuid::new_v4()),
-                    hosts: Vec::new(),
-                };
-                self.write(&name, &record)?;
-                if record.change.is_some() {
-                    tracing::info!(
-                        subsystem = %slot.nqn,
-                        nsid = slot.nsid,
-                        "this NSID had another disk before; hosts that knew that one will lose it"
-                    );
-                }
-                record
+        let is_first_time = !own_slots.contains(&name);
+        let is_unsought = slot.is_ephemeral && is_first_time;
+        let earlier = if is_unsought { None } else { self.read::<SlotRecord>(&name)? };
+        let record = SlotRecord::with(earlier.clone(), slot, namespace, is_first_time);
+        let Tenure { change, hosts, .. } = record.current.clone();
+        if earlier.as_ref() != Some(&record) {
+            self.write(&name, &record)?;
+            if change.is_some() {
+                tracing::info!(
+                    subsystem = %slot.nqn,
+                    nsid = slot.nsid,
+                    "this NSID had another disk before; hosts that knew that one will lose it"
+                );
             }
-        };
+        }
         own_slots.insert(name.clone());
-        Ok(record.change.map(|id| Audience::new(id, name, slot.advertised, record.hosts)))
+        Ok(match change {
+            Some(id) => Some(Audience::new(id, name, slot.advertised, hosts)),
+            // The record may have been lost together with the disk that this one stands in for.
+            None if earlier.is_none()
+                && !is_unsought
+                && namespace.disk.history != History::Same =>
+            {
+                Some(Audience::presumed(name, slot.advertised))
+            }
+            None => None,
+        })
     }
 
     /// Records that the disk at `slot` has lost data, so that no host may resume on it.
@@ -91,19 +144,23 @@ impl Records {
         let name = slot.name();
         let _changing = self.own_slots.lock();
         match self.read::<SlotRecord>(&name)? {
-            Some(record) if !record.uuid.is_nil() => {
-                self.write(&name, &SlotRecord { uuid: Uuid::nil(), ..record })
+            Some(mut record) if !record.current.uuid.is_nil() => {
+                record.current.uuid = Uuid::nil();
+                self.write(&name, &record)
             }
             _ => Ok(()),
         }
     }
 
-    /// Records the hosts of `audience`, unless its slot has another disk by now.
+    /// Records that the disk has been shown, and the hosts of `audience`, unless its slot has another disk by now.
     pub(crate) fn note_audience(&self, audience: &Audience) -> io::Result<()> {
         let _changing = self.own_slots.lock();
         match self.read::<SlotRecord>(&audience.record)? {
-            Some(record) if record.change == Some(audience.id) => {
-                self.write(&audience.record, &SlotRecord { hosts: audience.hosts(), ..record })
+            Some(earlier) if earlier.current.change == Some(audience.id) => {
+                let mut record = earlier.clone();
+                record.current.was_shown = true;
+                record.current.hosts = audience.hosts();
+                if record == earlier { Ok(()) } else { self.write(&audience.record, &record) }
             }
             _ => Ok(()),
         }
@@ -121,6 +178,9 @@ mod tests {
         assert_eq!(slot.name(), "nsid-ae1b2e93e79287f49aeac8b0aa07cc0c.json");
         let text = include_str!("../../fixtures/nsid-1.json");
         let record: SlotRecord = super::super::parse(text).unwrap();
-        assert_eq!((record.port, record.change.is_some(), record.hosts.len()), (4420, true, 1));
+        assert_eq!(
+            (record.port, record.current.change.is_some(), record.current.hosts.len()),
+            (4420, true, 1)
+        );
     }
 }

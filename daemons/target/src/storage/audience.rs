@@ -32,6 +32,10 @@ pub(crate) struct Audience {
     pub(crate) id: Uuid,
     /// The name of the record that has `hosts`.
     pub(crate) record: String,
+    /// Whether there is no record of an earlier disk, but this one is new, so that no host can
+    /// rightly resume on it. It is then hidden only from drivers, which identify the controller
+    /// first. A program that identifies nothing has been told by its user what is there.
+    pub(crate) is_presumed: bool,
     /// The address that hosts connect to, behind address translation. Ours may then change.
     advertised: Option<IpAddr>,
     /// The oldest first.
@@ -45,7 +49,11 @@ impl Audience {
         advertised: Option<IpAddr>,
         hosts: Vec<HostPath>,
     ) -> Self {
-        Self { id, record, advertised, hosts: Mutex::new(hosts.into()) }
+        Self { id, record, is_presumed: false, advertised, hosts: Mutex::new(hosts.into()) }
+    }
+
+    pub(crate) fn presumed(record: String, advertised: Option<IpAddr>) -> Self {
+        Self { is_presumed: true, ..Self::new(Uuid::new_v4(), record, advertised, Vec::new()) }
     }
 
     pub(crate) fn includes(&self, peer: &Peer) -> bool {

@@ -1,7 +1,7 @@
 //! A namespace on a file or a block device.
 
 use std::fs::{File, Metadata};
-use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use downstack_control::Size;
 use memmap2::MmapMut;
 use parking_lot::Mutex;
-use rustix::fs::{AtFlags, FallocateFlags, StatxFlags};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, ResolveFlags, StatxFlags, makedev};
 use rustix::io::Errno;
 use rustix::ioctl;
 
@@ -36,6 +36,15 @@ impl FileKey {
             _ => Err(io::Error::other("it is neither a file nor a block device")),
         }
     }
+}
+
+/// How far to go in looking a path up.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Lookup {
+    /// As far as the kernel can from memory, where a name that has just been made is. A worker must
+    /// not wait for a file server.
+    Cached,
+    Full,
 }
 
 /// An open, locked file or block device.
@@ -115,18 +124,27 @@ impl FileDisk {
         }
     }
 
-    /// Finds out whether a restart would serve another file in its place. `Ok(false)` means that
-    /// nothing is at its path, as after a rename that the configuration has not followed yet.
-    pub(super) fn check_path(&self) -> Result<bool, Outage> {
-        if matches!(self.key, FileKey::Device(_)) {
-            return Ok(true);
-        }
-        match std::fs::metadata(self.path()) {
-            Ok(found) if FileKey::of(&found).ok() != Some(self.key) => {
-                Err(Outage::new(Cause::Replaced, "another file has taken its path"))
+    /// Finds out whether a restart would serve another file in its place. If not, says whether it
+    /// is at its path, which after a rename it is not. `None` if that cannot be told.
+    pub(super) fn check_path(&self, lookup: Lookup) -> Result<Option<bool>, Outage> {
+        let FileKey::File { device, inode } = self.key else { return Ok(None) };
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let opened = match lookup {
+            Lookup::Full => rustix::fs::open(self.path(), flags, Mode::empty()),
+            Lookup::Cached => {
+                rustix::fs::openat2(CWD, self.path(), flags, Mode::empty(), ResolveFlags::CACHED)
             }
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-            _ => Ok(true),
+        };
+        let quickly = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+        match opened.and_then(|file| rustix::fs::statx(file, "", quickly, StatxFlags::INO)) {
+            Ok(it)
+                if (makedev(it.stx_dev_major, it.stx_dev_minor), it.stx_ino) == (device, inode) =>
+            {
+                Ok(Some(true))
+            }
+            Ok(_) => Err(Outage::new(Cause::Replaced, "another file has taken its path")),
+            Err(Errno::NOENT) => Ok(Some(false)),
+            Err(_) => Ok(None),
         }
     }
 

@@ -21,12 +21,13 @@ use uuid::Uuid;
 
 pub(crate) use self::audience::{Audience, HostPath};
 pub(crate) use self::device::Geometry;
-pub(crate) use self::file::{FileDisk, FileKey};
+pub(crate) use self::file::{FileDisk, FileKey, Lookup};
 pub(crate) use self::health::{Cause, Health, Outage};
 pub(crate) use self::memory::MemoryDisk;
 pub(crate) use self::opening::{Found, Plan};
 use crate::controller::Peer;
 use crate::meters::{CommandMeter, Counter, Kind};
+use crate::records::Contents;
 
 /// One namespace as the configuration has it now. A change makes a new one over the same disk.
 #[derive(Debug)]
@@ -71,12 +72,26 @@ pub(crate) enum Backing {
     Absent(Option<File>),
 }
 
+/// How a disk's bytes relate to those that hosts may have seen before it was opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum History {
+    /// They are the same, as far as is known.
+    Same,
+    /// The disk has just been made.
+    New,
+    /// Something else has cut it short or written to it.
+    Altered,
+}
+
 /// What holds a namespace's bytes.
 #[derive(Debug)]
 pub(crate) struct Disk {
     pub(crate) backing: Backing,
     /// What identifies these bytes, unless the configuration says.
     pub(crate) identity: Uuid,
+    pub(crate) history: History,
+    /// The key of its record, if it is a file or a device.
+    pub(crate) contents: Option<Contents>,
     /// One set for each worker.
     counters: Box<[Counters]>,
     /// How many writes of closed connections are still on it. No other starts until none is.
@@ -107,7 +122,10 @@ pub(crate) struct Counters {
 impl Disk {
     pub(crate) fn new(backing: Backing, identity: Uuid, workers: usize) -> Self {
         let counters = (0..workers).map(|_| Counters::default()).collect();
+        let is_memory = matches!(backing, Backing::Memory(_));
         Self {
+            history: if is_memory { History::New } else { History::Same },
+            contents: None,
             backing,
             identity,
             counters,
@@ -185,12 +203,13 @@ impl Disk {
         }
     }
 
-    /// The same, and also if another file has taken its path. Looking a path up can block.
-    pub(crate) fn check_descriptor_and_path(&self) {
+    /// The same, and also if another file has taken its path.
+    pub(crate) fn check_descriptor_and_path(&self, lookup: Lookup) {
         self.check_descriptor();
         let Some(file) = self.file().filter(|_| !self.health.is_offline()) else { return };
-        match file.check_path() {
-            Ok(is_there) => self.health.set_moved(&file.path(), !is_there),
+        match file.check_path(lookup) {
+            Ok(None) => {}
+            Ok(Some(is_there)) => self.health.set_moved(&file.path(), !is_there),
             Err(outage) => self.health.go_offline(&file.path(), outage),
         }
     }
@@ -228,7 +247,7 @@ impl Disk {
             return Err(io::Error::other("an earlier flush failed, so data may be lost"));
         }
         // Data is not safe in a file that a restart would not find.
-        self.check_descriptor_and_path();
+        self.check_descriptor_and_path(Lookup::Cached);
         self.health.outage().map_or(Ok(()), |outage| Err(io::Error::other(outage.reason)))
     }
 
@@ -248,6 +267,10 @@ impl Disk {
 
     /// Syncs on this thread.
     pub(crate) fn sync(&self) -> io::Result<()> {
+        let is_deleted = matches!(self.backing, Backing::Absent(Some(_)));
+        if is_deleted || (self.is_absent() && self.has_failed_a_sync()) {
+            return Err(io::Error::other("it went offline with data that is now lost"));
+        }
         let Some(file) = self.file().filter(|file| file.is_writable()) else { return Ok(()) };
         while !self.try_begin_sync() {
             std::thread::sleep(std::time::Duration::from_millis(1));

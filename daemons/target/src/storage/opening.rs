@@ -27,6 +27,8 @@ pub(crate) struct Found {
     pub(crate) bytes: u64,
     /// `None` if it is missing or empty.
     pub(crate) identity: Option<Identity>,
+    /// Its modification time, in seconds and nanoseconds.
+    pub(crate) modified: Option<(i64, i64)>,
     /// Tells its folder from the one that a missing mount would leave at that path.
     pub(crate) folder: Uuid,
 }
@@ -36,14 +38,18 @@ impl Found {
         let folder = fs::metadata(folder_of(path))
             .map_err(|error| io::Error::other(format!("its folder cannot be had: {error}")))?;
         let folder = identity::of_inode(&folder, [0; 16]).anchor;
-        let mut found = Self { path: path.into(), key: None, bytes: 0, identity: None, folder };
+        let mut found =
+            Self { path: path.into(), key: None, bytes: 0, identity: None, modified: None, folder };
         match fs::metadata(path) {
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             Err(_) if path.is_symlink() => {
                 return Err(io::Error::other("it is a link to something that does not exist"));
             }
             Err(_) => return Ok(found),
-            Ok(metadata) => found.key = Some(FileKey::of(&metadata)?),
+            Ok(metadata) => {
+                found.key = Some(FileKey::of(&metadata)?);
+                found.modified = Some((metadata.mtime(), metadata.mtime_nsec()));
+            }
         }
         let mut file = File::open(path)?;
         found.bytes = file.seek(SeekFrom::End(0))?;
@@ -167,7 +173,8 @@ impl Plan {
             return Err(io::Error::other(why));
         }
         let was_replaced = match self.found.identity {
-            Some(identity) => identity != identity::of(&file)?,
+            // On overlayfs a file gets another identity by being opened for writing.
+            Some(identity) => device.is_some() && identity != identity::of(&file)?,
             None => file.metadata()?.len() > 0,
         };
         if was_replaced || planned.is_some_and(|planned| planned != key) {

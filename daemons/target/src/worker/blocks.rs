@@ -31,7 +31,8 @@ pub(super) fn check(command: &Command, len: usize, view: &View) -> Result<usize,
         nvm::READ => false,
         // With no namespace at all there is nothing to flush, and the check below says so.
         nvm::FLUSH if command.nsid() == ALL_NAMESPACES && !view.namespaces.is_empty() => {
-            return Ok(0);
+            let offline = view.namespaces.iter().find(|it| it.disk.health.is_offline());
+            return offline.map_or(Ok(0), |namespace| Err(namespace.disk.health.refusal()));
         }
         nvm::FLUSH => false,
         wire::opcode::PUSH_DOWN if view.registry.is_some() => false,

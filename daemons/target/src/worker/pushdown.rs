@@ -205,7 +205,6 @@ impl Connection {
     /// It may change places with another on the way.
     #[inline]
     pub(super) fn run_chain<D: Driver>(&mut self, mut task: Task, cx: &mut Context<D>) {
-        cx.runner.set_owner(self.membership.controller.serial);
         loop {
             let slot = task.pending.slot();
             let state = &mut self.chains[slot];

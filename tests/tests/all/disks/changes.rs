@@ -8,6 +8,7 @@ use downstack_nvme::identify::cns;
 use downstack_nvme::{Command, Status};
 use downstack_testkit::RawHost;
 use downstack_tests::{NQN, connect, eventually};
+use rustix::process::Signal;
 
 use super::{Site, write};
 
@@ -133,6 +134,12 @@ fn a_check_refuses_what_a_reload_would() {
     site.edit("{ file = 'a', size = '2MiB' }", "");
     assert!(site.run("--config t.toml --check").success().contains("a reload would work"));
     assert_eq!(site.path("a").metadata().unwrap().len(), 1 << 20);
+
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let text = fs::read_to_string(site.path("t.toml")).unwrap();
+    let listener = format!("address = '{}'", taken.local_addr().unwrap());
+    fs::write(site.path("t.toml"), text.replace("address = '127.0.0.1:0'", &listener)).unwrap();
+    site.run("--config t.toml --check").fails_with("cannot listen on");
 }
 
 #[test]
@@ -145,4 +152,60 @@ fn namespaces_in_memory_must_fit_the_machine_together() {
         (2..5).map(|nsid| format!("{{ nsid = {nsid}, memory = {half} }},")).collect();
     site.reload(&three).fails_with("the namespaces in memory have");
     site.run(&format!("--memory {} --check", 3 * half)).fails_with("has room for");
+}
+
+#[test]
+fn a_driver_resumes_on_no_new_disk_even_if_the_records_are_lost() {
+    let mut site = Site::serving("{ file = 'a', size = '1MiB' }");
+    for namespace in ["{ file = 'b', size = '1MiB' }", "{ memory = '1MiB' }"] {
+        site.stop();
+        fs::remove_dir_all(site.path("state")).unwrap();
+        site.restart(namespace);
+        let mut admin = RawHost::admin(site.address, NQN);
+        admin.ok(Command::identify(cns::CONTROLLER, 0), &[], 4096);
+        assert_eq!(write(&mut admin.io_queue(NQN, 1), 1, 0), Status::INVALID_NAMESPACE);
+        connect(&site.daemon().url, |_| ()).unwrap().write(0, &[1; 512]).unwrap();
+    }
+}
+
+#[test]
+fn a_mistake_that_no_host_has_seen_costs_nothing() {
+    let mut site = Site::serving("{ file = 'a', size = '1MiB' }");
+    for namespace in ["{ file = 'b', size = '1MiB' }", "{ memory = '1MiB' }", "{ file = 'a' }"] {
+        site.restart(namespace);
+    }
+    assert_eq!(write(&mut site.resume().1, 1, 0), Status::SUCCESS);
+}
+
+#[test]
+fn a_backup_that_is_copied_over_the_file_is_another_disk() {
+    let mut site = Site::serving("{ file = 'a', size = '1MiB' }");
+    for is_restored in [false, true] {
+        assert_eq!(write(&mut site.resume().1, 1, 0), Status::SUCCESS);
+        assert!(site.daemon.take().unwrap().end(Signal::TERM).success());
+        if is_restored {
+            fs::write(site.path("a"), [0; 1 << 20]).unwrap();
+        }
+        site.restart("{ file = 'a' }");
+    }
+    assert_eq!(write(&mut site.resume().1, 1, 0), Status::INVALID_NAMESPACE);
+}
+
+#[test]
+fn a_fixed_uuid_follows_a_copy_and_no_other_file() {
+    let at = |name: &str| {
+        format!("{{ file = '{name}', uuid = '11111111-2222-3333-4444-555555555555' }}")
+    };
+    let mut site = Site::new();
+    for name in ["a", "b"] {
+        fs::write(site.path(name), [0; 1 << 20]).unwrap();
+    }
+    site.restart(&at("a"));
+    assert_eq!(write(&mut site.resume().1, 1, 1000), Status::SUCCESS);
+    site.stop();
+    site.edit(&at("b"), "");
+    site.run("--config t.toml").fails_with("but other contents");
+    fs::copy(site.path("a"), site.path("b")).unwrap();
+    site.restart(&at("b"));
+    assert_eq!(write(&mut site.resume().1, 1, 0), Status::SUCCESS);
 }

@@ -39,6 +39,10 @@ fn a_new_namespace_on_a_4kn_device_has_its_blocks_and_one_with_data_stays_as_it_
         assert_eq!(identify(&site).format().lbads, 12);
         held.write_all_at(&[1; 4096], 0).unwrap();
     }
+    site.reload("").success();
+    site.reload(&format!("{{ file = '{blank}' }}")).success();
+    assert_eq!(identify(&site).format().lbads, 12);
+
     let (used, held) = loop_device(&site, "used", 4096);
     held.write_all_at(&[1; 4096], 0).unwrap();
     site.restart(&format!("{{ file = '{used}' }}"));

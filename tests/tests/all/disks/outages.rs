@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use downstack_nvme::identify::cns;
 use downstack_nvme::{Command, Status};
 use downstack_tests::eventually;
+use rustix::process::Signal;
 
 use super::{Site, delete_the_record_in, write};
 
@@ -30,6 +31,13 @@ fn a_deleted_file_takes_no_write_and_can_still_be_copied() {
     let doctor = site.downstack("doctor target");
     assert!(doctor.code == Some(1) && doctor.out.contains("is offline"), "{doctor:?}");
     assert_eq!(site.daemon().metric("downstack_target_offline", ""), 1.0);
+    assert_eq!(io.status(Command::flush(u32::MAX), &[], 0), Status::INTERNAL_PATH_ERROR);
+    drop(io);
+    assert_eq!(site.daemon.take().unwrap().end(Signal::TERM).code(), Some(2));
+
+    // The record is the file's, however the configuration is named.
+    fs::copy(site.path("t.toml"), site.path("copy.toml")).unwrap();
+    site.run("--config state/../copy.toml --check").fails_with("is missing now");
 
     site.restart(ONE);
     assert!(site.outage(0).contains("is missing now") && !site.path("a").exists());
@@ -71,6 +79,7 @@ fn lost_blocks_are_never_read_as_zeros() {
     let mut site = Site::serving(ONE);
     let (_admin, mut io) = site.resume();
     assert_eq!(write(&mut io, 1, 1000), Status::SUCCESS);
+    let uuid = site.status()["namespaces"][0]["uuid"].take();
     cut(&site, "a", 4096);
     assert_eq!(write(&mut io, 1, 2047), Status::INTERNAL_PATH_ERROR);
     assert_eq!(io.status(Command::read(1, 1000, 1), &[], 512), Status::INTERNAL_PATH_ERROR);
@@ -82,17 +91,22 @@ fn lost_blocks_are_never_read_as_zeros() {
     assert!(site.outage(0).contains("cut short"));
     delete_the_record_in(&site.outage(0));
     eventually("it was accepted", || site.outage(0).is_empty());
+    assert_ne!(site.status()["namespaces"][0]["uuid"], uuid);
     assert_eq!(write(&mut site.resume().1, 1, 0), Status::INVALID_NAMESPACE);
 }
 
 #[test]
 fn a_file_that_was_cut_short_between_runs_is_not_grown_back() {
     let mut site = Site::serving(ONE);
+    let uuid = site.status()["namespaces"][0]["uuid"].take();
     site.stop();
     cut(&site, "a", 4096);
     site.restart(ONE);
     assert!(site.outage(0).contains("cut short from 1 MiB"));
     assert_eq!(site.path("a").metadata().unwrap().len(), 4096);
+    delete_the_record_in(&site.outage(0));
+    eventually("it was accepted", || site.outage(0).is_empty());
+    assert_ne!(site.status()["namespaces"][0]["uuid"], uuid);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use downstack_control::Size;
 use downstack_control::target::{Config, Driver, Listener, Namespace, Subsystem};
 use downstack_nvme::Nqn;
 
-use crate::state::default_state_folder;
+use crate::state::{can_be_written, default_state_folder};
 
 /// Holds the place of the NQN until the disk is open. It is never served.
 const UNNAMED: &str = "nqn.2026-12.local.downstack:unnamed";
@@ -106,6 +106,15 @@ impl Args {
         self.config.is_none() && self.one_disk.nqn.is_none()
     }
 
+    /// Under a derived name no host can resume on another disk, so records are only a help.
+    fn default_state(&self) -> Option<PathBuf> {
+        match (self.is_unnamed(), &self.file) {
+            (false, _) => Some(default_state_folder()),
+            (true, Some(_)) => Some(default_state_folder()).filter(|it| can_be_written(it)),
+            (true, None) => None,
+        }
+    }
+
     /// The configuration as it is now.
     pub(crate) fn config(&self) -> Result<Config> {
         if let Some(path) = &self.config {
@@ -128,9 +137,8 @@ impl Args {
         config.listeners = flags.listen.iter().copied().map(Listener::new).collect();
         config.subsystems.push(subsystem);
         config.state.clone_from(&flags.state);
-        // Memory with a derived name is never found again, so it needs no record.
-        if config.state.is_none() && (self.file.is_some() || flags.nqn.is_some()) {
-            config.state = Some(default_state_folder());
+        if config.state.is_none() {
+            config.state = self.default_state();
         }
         Ok(config)
     }

@@ -7,22 +7,29 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
 
-/// The first of: the state folder of its systemd unit, its user's, and one in /var/tmp for a user
-/// with no home that can be written.
+/// The packaged unit makes this for its user. It is apart from the disks, where a volume may be mounted.
+const PACKAGED: &str = "/var/lib/downstack/state";
+
+/// The first of: the packaged service's, that of another systemd unit, its user's, and one in
+/// /var/tmp for a user with no home that can be written.
 pub(crate) fn default_state_folder() -> PathBuf {
+    if fs::metadata(PACKAGED).is_ok_and(|it| it.uid() == rustix::process::geteuid().as_raw()) {
+        return PACKAGED.into();
+    }
     let first_in = |name: &str| env::split_paths(&env::var_os(name)?).find(|it| it.is_absolute());
     if let Some(folder) = first_in("STATE_DIRECTORY") {
         return folder.join(".state");
     }
     let home = env::home_dir().unwrap_or_else(|| "/".into());
     let own = first_in("XDG_STATE_HOME").unwrap_or(home.join(".local/state")).join("downstack");
-    if own.is_dir() || can_be_made(&own) {
+    if own.is_dir() || can_be_written(&own) {
         return own;
     }
     private_folder_in_tmp().unwrap_or(own)
 }
 
-fn can_be_made(folder: &Path) -> bool {
+/// Whether `folder` can be written, or made.
+pub(crate) fn can_be_written(folder: &Path) -> bool {
     let nearest = folder.ancestors().find(|it| it.exists());
     nearest.is_some_and(|it| rustix::fs::access(it, Access::WRITE_OK).is_ok())
 }
