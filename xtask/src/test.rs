@@ -109,8 +109,10 @@ const TOOLCHAIN: Group = Group {
 };
 /// What `cargo test` is given for the groups.
 const IGNORED: &str = "--test all --test sandbox -- --ignored";
-/// These run one at a time. An agent that waits for a core leaves evictions to the kernel, which changes their counts.
+/// These run one at a time, since each attaches probes that see the whole machine.
 const AGENT: &str = "agent::needs_root::";
+/// The agent's tests that the guest does not repeat, one a line.
+const LEFT_OUT_IN_GUEST: &str = include_str!("../../tests/guest/agent-left-out.txt");
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -163,6 +165,10 @@ impl Args {
         run_groups(&host)?;
         if host.iter().any(|group| group.module == "needs_root") {
             test(&format!("{IGNORED} {AGENT} --test-threads 1")).run()?;
+        }
+        if !guest.is_empty() {
+            let note = |name| format!("{AGENT}{name} in the guest: it runs on the host alone");
+            left_out.extend(LEFT_OUT_IN_GUEST.lines().map(note));
         }
         // The guests take turns, and leave a core idle for most of their time.
         let (guest, beside) = std::thread::scope(|scope| {

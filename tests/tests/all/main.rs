@@ -29,6 +29,7 @@ mod packaging;
 mod policies;
 mod pushdown;
 mod ranges;
+mod readme;
 mod simulator;
 mod sst;
 mod store;

@@ -145,6 +145,7 @@ fn command_line(stage: &Stage<'_>, name: &str) -> Result<()> {
     stage.program(name)?;
     stage.copy(bpf::OBJECTS, ".o", "share/downstack/bpf")?;
     stage.copy("README.md", "", "share/doc/downstack")?;
+    stage.copy("CHANGELOG.md", "", "share/doc/downstack")?;
     MANUAL.iter().try_for_each(|(folder, suffix)| {
         stage.copy(folder, suffix, &format!("share/doc/downstack/{folder}"))
     })

@@ -1,0 +1,3 @@
+//! The README's examples, as they are written.
+
+mod needs_root;
