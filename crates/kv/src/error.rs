@@ -44,7 +44,7 @@ pub enum Error {
         "another load is under way, or has just replaced the store; try again when it has ended"
     )]
     OtherLoader,
-    #[error("{} is locked: another load is replacing it, or a target is serving it", .0.display())]
+    #[error("{} is locked: another load is replacing it, a target is serving it, or a program such as flock holds it", .0.display())]
     Locked(PathBuf),
     #[error("the value of the key {} is not a number", quoted(.0))]
     NotANumber(Vec<u8>),

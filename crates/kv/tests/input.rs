@@ -273,6 +273,33 @@ fn quotes_in_tsv_are_removed_only_where_a_writer_would_have_added_them() {
 }
 
 #[test]
+fn what_a_failed_download_leaves_is_no_list_of_keys() {
+    for text in ["Unauthorized\n", "<html>\n<p>Unauthorized</p>\n", "梨，绿\n桃，红\n"] {
+        assert_refused(text, 1, "--keys-only");
+    }
+}
+
+#[test]
+fn a_header_with_digits_or_a_blank_is_in_doubt() {
+    for header in
+        ["Region,Q1 Sales", "country,co2", "Room,Area (m2)", "Country,2023", ",0", ",price"]
+    {
+        assert_refused(&format!("{header}\nNorth,120\nSouth,340\nEast,560\n"), 1, "--header");
+    }
+    let years = rows(&[("Ada", "1990"), ("Bo", "2001"), ("Cy", "1875")]);
+    assert_eq!(read_with(b"Ada,1990\nBo,2001\nCy,1875\n", |_| ()).unwrap(), years);
+}
+
+#[test]
+fn units_and_totals_with_digits_and_a_count_of_rows_are_in_doubt() {
+    for units in ["Unit,1000 t", "units,1000s", ",2020"] {
+        assert_refused(&format!("key,value\n{units}\nNorth,120\nSouth,340\n"), 2, "--units");
+    }
+    assert_refused("key,value\na,10 EUR\nb,20 EUR\nTotal,30 EUR\nSource,us\n", 4, "--totals");
+    assert_refused("key\npear\nfig\nlime\n(3 rows)\n", 5, "--totals");
+}
+
+#[test]
 fn one_column_is_keys_unless_it_could_be_two() {
     let expected = rows(&[("7", ""), ("12", "")]);
     for text in ["7\n12\n", "id\r\n7\r\n\r\n12", "KEY\n7\n12\n", "\"7\"\n\"12\"\n"] {

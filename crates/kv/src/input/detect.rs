@@ -12,6 +12,7 @@ const DELIMITERS: [u8; 4] = *b"\t,;|";
 /// These separate columns too often for their lines to be taken for keys, and too seldom to be
 /// taken for the delimiter.
 const RARE_DELIMITERS: [u8; 7] = *b" =:~^\x01\x1f";
+const WIDE_DELIMITERS: [&str; 4] = ["，", "；", "｜", "¦"];
 const SAMPLE_BYTES: usize = 1 << 20;
 const OTHER_FORMATS: [(&[u8], &str); 5] = [
     (b"\x1f\x8b\x08", "compressed with gzip"),
@@ -168,7 +169,8 @@ impl Sample {
         }
         let problem = match fits[..] {
             [Fit { splits_any: false, .. }, ..] | [] => {
-                if !RARE_DELIMITERS.into_iter().any(|rare| fit(rare).splits_most) {
+                let has_rare = RARE_DELIMITERS.into_iter().any(|rare| fit(rare).splits_most);
+                if !has_rare && is_list_of_keys(&self.rows(Dialect { quotes: false, ..dialect })) {
                     return Ok(None);
                 }
                 Problem::NoDelimiter
@@ -199,6 +201,18 @@ impl Sample {
             keeps_quotes_whole,
         }
     }
+}
+
+/// Whether lines that no delimiter splits can be taken for keys. A single line, or markup, is more
+/// likely the error that a download gave in place of the file.
+fn is_list_of_keys(lines: &[Record]) -> bool {
+    let has_wide_delimiter = |line: &&Record| {
+        let text = String::from_utf8_lossy(line.field(0));
+        WIDE_DELIMITERS.iter().any(|delimiter| text.contains(delimiter))
+    };
+    lines.len() > 1
+        && !lines[0].field(0).trim_ascii().starts_with(b"<")
+        && lines.iter().filter(has_wide_delimiter).count() * 2 <= lines.len()
 }
 
 /// How well a delimiter suits the sample.

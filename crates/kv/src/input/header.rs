@@ -181,9 +181,24 @@ fn has_header(first: &Record, rest: &[Record], format: &Format) -> Result<bool, 
     if has_names && stands_above(is_figure) {
         return Ok(true);
     }
-    if has_names || stands_above(has_digit) {
+    if has_names || stands_above(has_digit) || heads_figures(first, below) {
         let fields: Vec<_> = first.fields().take(2).map(quoted).collect();
         return Err(Problem::MaybeHeader(fields.join(" and ")));
     }
     Ok(false)
+}
+
+/// Whether a column of figures has something else in the first row: a name such as `co2`, a year,
+/// or the blank that stands above an index.
+fn heads_figures(first: &Record, below: &[Record]) -> bool {
+    let is_year = |field: &[u8]| matches!(field.trim_ascii(), [b'1', b'9', a, b] | [b'2', b'0', a, b] if a.is_ascii_digit() && b.is_ascii_digit());
+    let has_label = !has_digit(first.field(0));
+    let stands_out = |(index, field): (usize, &[u8])| {
+        let is_lone_year =
+            has_label && is_year(field) && !below.iter().any(|row| is_year(row.field(index)));
+        let is_name = !is_figure(field) && has_digit(field);
+        (is_name || is_lone_year) && is_mostly(below, index, is_figure)
+    };
+    let lacks_key = first.field(0).is_empty() && below.len() >= 2;
+    lacks_key || first.fields().enumerate().any(stands_out)
 }

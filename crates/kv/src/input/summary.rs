@@ -75,6 +75,10 @@ pub(super) fn is_unlabelled(field: &[u8]) -> bool {
 pub(super) fn units_line(rows: &[Record], columns: Columns) -> Option<u64> {
     let [_, row, below @ ..] = rows else { return None };
     let (key, value) = columns.of(row);
+    let is_labelled_so = is_one_of(key.trim_ascii(), &["", "unit", "units", "einheit"]);
+    if columns.has_header && is_labelled_so && !below.is_empty() {
+        return Some(row.line);
+    }
     if !columns.has_header || is_figure(key) || is_figure(value) {
         return None;
     }
@@ -140,6 +144,10 @@ impl Totals {
         if columns.key != 0 && !row.field(0).is_empty() {
             label = label.max(Label::of(row.field(0)));
         }
+        // As psql ends its output.
+        if is_last && key.starts_with(b"(") && (key.ends_with(b" rows)") || key == b"(1 row)") {
+            return true;
+        }
         let is_only_row = is_last && !self.has_rows;
         if (is_last || label != Label::Other) && !is_only_row && self.fits(label, value, is_last) {
             self.section_sum = 0.0;
@@ -165,8 +173,12 @@ impl Totals {
         };
         let is_too_small = !self.has_negatives && number.is_some_and(|it| it < self.greatest);
         let could_be_sum = is_figure(value) && !is_too_small;
+        let mut words = value.split(|&byte| byte == b' ');
+        let is_quantity = !is_figure(value) && words.clone().count() == 2 && words.any(is_figure);
         match label {
-            Label::Wholly => could_be_sum || (is_last && (has_digit(value) || is_missing(value))),
+            Label::Wholly => {
+                could_be_sum || is_quantity || (is_last && (has_digit(value) || is_missing(value)))
+            }
             Label::Partly => {
                 equals(self.sum) || equals(self.section_sum) || (is_last && could_be_sum)
             }
