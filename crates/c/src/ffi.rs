@@ -139,3 +139,14 @@ macro_rules! export {
 }
 
 pub(crate) use export;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_error() {
+        let error = catch::<()>(|| panic!("out of order")).unwrap_err();
+        assert!(error.to_string().contains("failed internally: out of order"));
+    }
+}

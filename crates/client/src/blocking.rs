@@ -43,17 +43,17 @@ impl Namespace {
 
     /// See [`crate::Namespace::read`].
     pub fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, Error> {
-        self.block_on(self.inner.read(offset, len))
+        self.runtimes.call(|| self.inner.read(offset, len))
     }
 
     /// See [`crate::Namespace::write`].
     pub fn write(&self, offset: u64, data: &[u8]) -> Result<(), Error> {
-        self.block_on(self.inner.write(offset, data))
+        self.runtimes.call(|| self.inner.write(offset, data))
     }
 
     /// See [`crate::Namespace::flush`].
     pub fn flush(&self) -> Result<(), Error> {
-        self.block_on(self.inner.flush())
+        self.runtimes.call(|| self.inner.flush())
     }
 
     /// See [`crate::Namespace::accept_lost_writes`].
@@ -70,12 +70,12 @@ impl Namespace {
 
     /// See [`crate::Namespace::load`].
     pub fn load(&self, function: &Function) -> Result<(), Error> {
-        self.block_on(self.inner.load(function))
+        self.runtimes.call(|| self.inner.load(function))
     }
 
     /// See [`crate::Namespace::run`].
     pub fn run(&self, function: &Function, request: Request<'_>) -> Result<Answer, Error> {
-        self.block_on(self.inner.run(function, request))
+        self.runtimes.call(|| self.inner.run(function, request))
     }
 }
 
@@ -148,7 +148,7 @@ impl Filesystem {
         request: Request<'_>,
     ) -> Result<Answer, Error> {
         // Outside the runtime, so that a slow read holds up no other thread's network.
-        match self.block_on(self.inner.run_remotely(function, files, request)) {
+        match self.runtimes.call(|| self.inner.run_remotely(function, files, request)) {
             Err(Error::Obstructed(why)) if request.place == Place::Anywhere => {
                 let answer = files::run_locally(function, files, request)?;
                 Ok(Answer { fallback: Some(why), ..answer })

@@ -78,6 +78,22 @@ impl Runtimes {
         self.0[0].block_on(future)
     }
 
+    /// Runs the future that `start` makes. While a thread exits, as in a C++ static destructor,
+    /// tokio's thread-local state is gone, so another thread does the work.
+    #[inline]
+    pub(crate) fn call<T: Send, F: Future<Output = T>>(
+        &self,
+        start: impl FnOnce() -> F + Send,
+    ) -> T {
+        if !Handle::try_current().is_err_and(|error| error.is_thread_local_destroyed()) {
+            return self.block_on(start());
+        }
+        std::thread::scope(|scope| {
+            without_signals(|| scope.spawn(|| self.block_on(start()))).join()
+        })
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
     pub(crate) fn admin(&self) -> Handle {
         self.0[1].handle().clone()
     }

@@ -32,7 +32,7 @@ pub(crate) fn build(prefix: &Path, compiler: &str, source: &str, flags: &[String
 }
 
 #[test]
-fn a_c_program_gets_codes_for_failures_and_survives_a_panic() {
+fn a_c_program_gets_codes_for_failures_and_flushes_as_it_exits() {
     let (served, prefix) = (Served::memory("1MiB"), scratch_dir());
     let proxy = Proxy::to(served.address());
     let mut program = build(prefix.path(), "cc -std=c99", "tests/fixtures/failures.c", &[]);

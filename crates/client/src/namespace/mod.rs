@@ -102,6 +102,8 @@ struct Inner {
     reconnecting: tokio::sync::Mutex<Option<(Instant, Error)>>,
     earlier_traffic: Mutex<Traffic>,
     ledger: Mutex<Ledger>,
+    /// Held during a flush, on a target that reports a loss to only one of them.
+    flushing: tokio::sync::Mutex<()>,
     /// Its claims share it.
     fence: Arc<Fence>,
 }
@@ -169,6 +171,7 @@ impl Namespace {
                 reconnecting: tokio::sync::Mutex::default(),
                 earlier_traffic: Mutex::default(),
                 ledger: Mutex::default(),
+                flushing: tokio::sync::Mutex::default(),
                 fence: claimed_from.cloned().unwrap_or_default(),
             }),
             0.into(),

@@ -5,11 +5,24 @@ use std::sync::atomic::Ordering;
 
 use downstack_nvme::Command;
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 
+use super::ledger::Ledger;
 use super::{BackOff, Namespace, note_failure};
 use crate::Error;
 use crate::connection::succeeded;
 use crate::session::Session;
+
+/// Puts the unflushed writes in doubt, if it is dropped while it has the ledger.
+struct LossOnDrop<'a>(Option<&'a Mutex<Ledger>>);
+
+impl Drop for LossOnDrop<'_> {
+    fn drop(&mut self) {
+        if let Some(ledger) = self.0 {
+            ledger.lock().note_loss();
+        }
+    }
+}
 
 impl Namespace {
     /// Writes whole blocks. They are durable after the next [`Namespace::flush`] that succeeds.
@@ -84,12 +97,21 @@ impl Namespace {
     ///
     /// If the connection was lost, or a flush failed, before some writes were flushed, every flush
     /// fails with [`Error::WritesInDoubt`] until they have all been written again, or given up with
-    /// [`Namespace::accept_lost_writes`].
+    /// [`Namespace::accept_lost_writes`]. On another vendor's target, a flush whose future is
+    /// dropped counts as failed.
     pub async fn flush(&self) -> Result<(), Error> {
         let ledger = &self.0.ledger;
+        // After a loss our target fails every flush. nvmet fails only one, so there flushes take
+        // turns, and one whose answer nobody waits for must be taken to have failed.
+        let fails_once = !self.offers_pushdown();
+        let _turn = if fails_once { Some(self.0.flushing.lock().await) } else { None };
         let outcome = self.repeatable(|session| async move {
             let mark = ledger.lock().mark();
-            match session.queue().succeed("Flush", Command::flush(self.0.disk.nsid), &[], 0).await {
+            let mut unanswered = LossOnDrop(fails_once.then_some(ledger));
+            let command = Command::flush(self.0.disk.nsid);
+            let answer = session.queue().succeed("Flush", command, &[], 0).await;
+            unanswered.0 = None;
+            match answer {
                 Ok(_) => {
                     ledger.lock().note_flush(mark);
                     Ok(Ok(()))

@@ -27,7 +27,7 @@ use crate::meters::{ChainMeter, Counter};
 
 /// How long a function may wait for a compiler. With the time to compile, that is within a host's
 /// usual timeout of 30 s.
-const WAIT_TIME_MAX: Duration = Duration::from_secs(10);
+const WAIT_TIME_MAX: Duration = Duration::from_secs(18);
 /// The last places for functions are kept for hosts that have fewer than one controller may.
 const RESERVED_FUNCTIONS: usize = FUNCTIONS_MAX / 4;
 

@@ -65,6 +65,20 @@ fn a_flush_that_the_disk_failed_is_not_made_good_by_the_next() {
     assert!(is_in_doubt(&disk));
 }
 
+/// nvmet reports a loss to one flush alone, which may be the one that nobody waits for.
+#[test]
+fn on_another_vendors_target_an_abandoned_flush_counts_as_failed() {
+    let served = Served::memory("1MiB");
+    let rewrite = (&downstack_chain::wire::SIGNATURE[..], &b"SOMEBODY-ELSE'S."[..]);
+    let proxy = Proxy::rewriting(served.address(), Some(rewrite));
+    let disk = connect(&proxy.url(), |_| ()).unwrap();
+    disk.write(0, &[1; 512]).unwrap();
+    proxy.freeze();
+    disk.block_on(async { assert!(timeout(CHANCE, disk.as_async().flush()).await.is_err()) });
+    proxy.thaw();
+    assert!(is_in_doubt(&disk));
+}
+
 #[test]
 fn commands_wait_for_a_namespace_that_is_not_ready() {
     let (_served, proxy, disk) = through_proxy(1);
