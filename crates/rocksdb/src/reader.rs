@@ -88,10 +88,11 @@ pub(crate) struct Shared {
     pub(crate) cache_used: AtomicU64,
 }
 
-/// Does work that waits for our own runtime, which tokio does not allow on a thread of another.
+/// Does work that waits for our own runtime, which tokio does not allow on a thread of another, or
+/// on one that is exiting.
 #[inline]
 pub(crate) fn outside_tokio<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    if tokio::runtime::Handle::try_current().is_err() {
+    if tokio::runtime::Handle::try_current().is_err_and(|error| error.is_missing_context()) {
         return work();
     }
     std::thread::scope(|scope| scope.spawn(work).join())

@@ -61,10 +61,16 @@ impl Eligibility {
                 let why = "it had a TTL wrapper until ldb rewrote its options";
                 obstacles.push(("compaction_filter_factory", why.into()));
             }
+            // Either a tool has opened it without the wrapper, or the application has dropped that.
+            let had_ttl = previous.as_ref().is_some_and(|it| it.values(name) != Values::Plain);
+            let values = match own.values(name) {
+                Values::Plain if had_ttl => Values::Unknown,
+                values => values,
+            };
             FamilyOptions {
                 name: name.into(),
                 obstacles,
-                values: own.values(name),
+                values,
                 has_ldb_operator,
                 keeps_history: own.keeps_history(name),
             }

@@ -112,6 +112,12 @@ impl Args {
                 "its merge operator is unused and is the one that ldb leaves behind; \
                  an application that writes the database must set none",
             );
+            if super::get::seems_timestamped(&self.folder, &column)? {
+                report.conditions.push(
+                    "its values seem to end with timestamps; if the application opens it with a \
+                     TTL, nothing is pushed down",
+                );
+            }
         }
         if options.keeps_history {
             report.conditions.push(

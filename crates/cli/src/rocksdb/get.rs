@@ -31,6 +31,12 @@ pub(crate) struct Args {
     /// Take keys, and print values, in hexadecimal
     #[arg(long)]
     hex: bool,
+    /// The values end with a TTL database's timestamp, whatever the OPTIONS files say
+    #[arg(long, conflicts_with = "no_ttl")]
+    ttl: bool,
+    /// The values have no such timestamp
+    #[arg(long)]
+    no_ttl: bool,
 }
 
 impl Args {
@@ -40,17 +46,22 @@ impl Args {
         let keys = Keys::new(words, self.hex)?;
         let FamilyOptions { values, has_ldb_operator, .. } =
             super::family_options(&place.folder, &self.family)?;
+        let values = match (self.ttl, self.no_ttl) {
+            (true, _) => Values::Timestamped,
+            (_, true) => Values::Plain,
+            _ => values,
+        };
         ensure!(
             values != Values::Unknown,
-            "the OPTIONS file does not show whether the TTL compaction filter is RocksDB's own, \
-             so its values may or may not end with a timestamp"
+            "the OPTIONS files do not show whether its values end with a TTL database's \
+             timestamps; say which with --ttl or --no-ttl"
         );
         let column = place.column(&self.family, LOOK)?;
-        if has_ldb_operator && values == Values::Plain {
+        if has_ldb_operator && values == Values::Plain && !self.no_ttl {
             ensure!(
                 !seems_timestamped(&place.folder, &column)?,
                 "its values seem to end with a TTL database's timestamps, but ldb has rewritten \
-                 the options that would show that; open it once with its application"
+                 the options that would show that; say which with --ttl or --no-ttl"
             );
         }
         let (_reader, family) = place.read(column)?;
@@ -71,22 +82,16 @@ impl Args {
     }
 }
 
-/// Whether each of a sample of values ends with a possible time, and not all of those are text.
-fn seems_timestamped(folder: &Path, column: &Column) -> Result<bool> {
+/// Whether each of a sample of values ends with a possible time.
+pub(super) fn seems_timestamped(folder: &Path, column: &Column) -> Result<bool> {
     let latest = (SystemTime::UNIX_EPOCH.elapsed()? + CLOCK_SKEW_MAX).as_secs();
     let times = TIMESTAMP_MIN..=i32::try_from(latest).unwrap_or(i32::MAX);
     let keys = Survey::new(folder, column)?.sample_keys(SAMPLE_KEYS, 0);
-    let mut has_binary_end = false;
-    for value in keys.iter().filter_map(|key| column.get(key, Tier::All).ok()?) {
-        match value.last_chunk() {
-            Some(end) if times.contains(&i32::from_le_bytes(*end)) => {
-                has_binary_end |=
-                    str::from_utf8(&value).is_err() || end.iter().any(u8::is_ascii_control);
-            }
-            _ => return Ok(false),
-        }
-    }
-    Ok(has_binary_end)
+    let values = Vec::from_iter(keys.iter().filter_map(|key| column.get(key, Tier::All).ok()?));
+    let ends_with_time = |value: &Vec<u8>| {
+        value.last_chunk().is_some_and(|end| times.contains(&i32::from_le_bytes(*end)))
+    };
+    Ok(!values.is_empty() && values.iter().all(ends_with_time))
 }
 
 /// As with the wrapper's own Get, a value that has expired is there until it is compacted away.

@@ -11,8 +11,8 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
-use tempfile::TempDir;
 
+use super::scratch::Scratch;
 use crate::folder::{Folder, Pin, target_of};
 
 /// How often the folder is listed, in search of a listing during which the MANIFEST did not grow.
@@ -62,9 +62,23 @@ fn open_regular(path: &Path) -> io::Result<File> {
     File::open(path)
 }
 
+/// A database that has been opened for writing has a LOCK file, and a checkpoint or a restored
+/// backup has none. The logs in such a copy's `wal_dir` may well be the original's later writes.
+fn open_logs(database: &Folder, wal_dir: &Path) -> io::Result<Folder> {
+    let explain = |why: String| io::Error::other(format!("wal_dir is {wal_dir:?}: {why}"));
+    if !database.path().join("LOCK").exists() {
+        return Err(explain(
+            "this is a checkpoint or a restored backup, and the logs there may be the original's. \
+             Clear wal_dir in its newest OPTIONS file if they are, or create its LOCK file if not"
+                .into(),
+        ));
+    }
+    Folder::open(wal_dir).map_err(|error| explain(error.to_string()))
+}
+
 #[derive(Debug)]
 pub(super) struct Frozen {
-    links: TempDir,
+    links: Scratch,
     folder: Folder,
     /// Where the logs are, if not in `folder`.
     logs: Option<Folder>,
@@ -74,21 +88,20 @@ pub(super) struct Frozen {
 }
 
 impl Frozen {
-    /// `wal_dir` is that option's value. A copy of a database has logs of its own, and still names
-    /// the original's.
+    /// `wal_dir` is that option's value. A copy of a database still names the original's.
     pub(super) fn new(folder: &Path, wal_dir: Option<&Path>) -> io::Result<Self> {
         let folder = Folder::open(folder)?;
         let files = list(&folder)?;
         let has_logs = files.iter().any(|(_, kind)| *kind == Kind::Log);
-        let open_logs = |path| {
-            let explain = |error| io::Error::other(format!("wal_dir is {path:?}: {error}"));
-            Folder::open(path).map_err(explain)
+        let logs = match wal_dir {
+            Some(wal_dir) if !has_logs => Some(open_logs(&folder, wal_dir)?),
+            _ => None,
         };
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let mut this = Self {
-            links: tempfile::tempdir()?,
+            links: Scratch::new()?,
             folder,
-            logs: wal_dir.filter(|_| !has_logs).map(open_logs).transpose()?,
+            logs,
             holds_data: files.len() as u64 <= limit / DESCRIPTORS_DIVISOR,
             linked: HashMap::new(),
         };

@@ -8,6 +8,7 @@ mod database;
 mod frozen;
 mod functions;
 mod merge;
+mod scratch;
 
 pub use self::column::{Change, Column};
 pub use self::database::{Access, Database};

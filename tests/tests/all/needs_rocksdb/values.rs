@@ -61,6 +61,8 @@ fn the_whole_log_is_read_wherever_it_is_or_the_get_fails() {
     let writes = "open plain DB, put city Ly, flush, put city Lyon";
     let steps = format!("options wal_dir={}, {writes}", logs.display());
     assert_eq!(get_after(&application, "apart", &steps, "city").success(), "Lyon\n");
+    // A checkpoint has no LOCK, and names the same wal_dir.
+    get_after(&application, "apart", "sh rm DB/LOCK", "city").fails_with("may be the original's");
 
     let damage = "sh printf X | dd of=$(ls DB/*.log | tail -1) bs=1 seek=12 conv=notrunc";
     let steps = format!("{writes}, put river Rhone, {damage}");
@@ -79,10 +81,11 @@ fn a_ttl_is_not_forgotten_when_ldb_drops_it_from_the_options() {
     // After two, no OPTIONS file has it. As numbers, both of these endings are times in 2023.
     for (name, end) in [("binary", "\u{1}\u{1}\u{1}e"), ("text", "ripe")] {
         let steps = format!("open plain DB, put fig un{end}, close, {ldb}, close, {ldb}");
-        let ran = get_after(&application, name, &steps, "fig");
-        match name {
-            "binary" => ran.fails_with("ldb has rewritten"),
-            _ => assert_eq!(ran.success(), "unripe\n"),
-        }
+        get_after(&application, name, &steps, "fig").fails_with("ldb has rewritten");
+        let said =
+            |flag| get_after(&application, name, "sh true", &format!("fig {flag}")).success();
+        assert_eq!([said("--no-ttl"), said("--ttl")], [format!("un{end}\n"), "un\n".into()]);
     }
+    let steps = "open ttl DB, put city Lyon, close, open plain DB";
+    get_after(&application, "unwrapped", steps, "city").fails_with("--ttl or --no-ttl");
 }
