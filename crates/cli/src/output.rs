@@ -107,9 +107,10 @@ impl Progress {
                     }
                 };
                 let of = total.map(|total| format!(" of {}", show(total))).unwrap_or_default();
+                let busy = || note(format_args!("{stage}: {} s", watched.elapsed().as_secs()));
                 match unit {
-                    Unit::Nothing => note(stage),
-                    _ if total == Some(watched.position()) => note(stage),
+                    Unit::Nothing => busy(),
+                    _ if total == Some(watched.position()) => busy(),
                     _ => note(format_args!("{stage}: {}{of}", show(watched.position()))),
                 }
             }

@@ -3,13 +3,14 @@
 //! A page is charged to the cgroup that first brought it in. To any other it is a free hit, which
 //! no limit or policy touches.
 
-use std::fmt;
 use std::ops::Range;
+use std::{fmt, fs};
 
 use downstack_control::Size;
 use downstack_control::agent::Cgroup;
 use downstack_probes::abi::{Inode, Record};
 use downstack_sim::recording::{Borrowing, Deed};
+use nix::sys::resource::{UsageWho, getrusage};
 use serde::Serialize;
 
 use crate::cache::{Filesystems, has_disk, is_by_agent};
@@ -17,6 +18,8 @@ use crate::kernel::page_shift;
 
 /// How many files a summary names.
 const FILES_NAMED_MAX: usize = 3;
+/// So much of a process may be the code of programs and libraries, which others have cached.
+const CODE_BYTES_MAX: u64 = 16 << 20;
 
 /// Looks for pages that a cgroup uses and has never had.
 #[derive(Default)]
@@ -55,7 +58,9 @@ impl CacheCheck {
             return Comparison::unchecked(format!("{lost_changes} events were lost"));
         }
         let Some(borrowed) = self.0.borrowed(limit, 1 << page_shift()) else {
-            return Comparison { comparable: Some(true), ..Comparison::default() };
+            let borrowed_bytes = mapped_beyond_charge(cgroup).unwrap_or(0);
+            let comparable = Some(borrowed_bytes == 0);
+            return Comparison { comparable, borrowed_bytes, ..Comparison::default() };
         };
         let mut filesystems = Filesystems::new(cgroup.clone());
         let files = borrowed.files.into_iter().take(FILES_NAMED_MAX);
@@ -66,6 +71,18 @@ impl CacheCheck {
             borrowed_files: files.map(|inode| filesystems.name(inode)).collect(),
         }
     }
+}
+
+/// By how much one of the command's processes has outgrown all that its cgroup was ever charged, if
+/// that matters. The kernel maps a huge page whole with no event, so only this shows such pages.
+fn mapped_beyond_charge(cgroup: &Cgroup) -> Option<u64> {
+    let peak_of = |who| Some(u64::try_from(getrusage(who).ok()?.max_rss()).ok()? << 10);
+    let read = |name| fs::read_to_string(cgroup.folder().join(name)).ok()?.trim().parse().ok();
+    let charged: u64 = ["memory.peak", "memory.max_usage_in_bytes"].into_iter().find_map(read)?;
+    let resident = peak_of(UsageWho::RUSAGE_CHILDREN)?;
+    // Until its exec, the command was as large as we are.
+    let excess = resident.checked_sub(charged.max(peak_of(UsageWho::RUSAGE_SELF)?))?;
+    (excess > CODE_BYTES_MAX.max(charged / 4)).then_some(resident - charged)
 }
 
 impl Comparison {

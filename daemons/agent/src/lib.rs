@@ -11,6 +11,7 @@ mod cache;
 mod catalog;
 mod command;
 mod comparison;
+mod count;
 #[doc(hidden)]
 pub mod deploy;
 mod fit;

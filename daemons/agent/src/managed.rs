@@ -330,7 +330,9 @@ impl Managed {
             return Ok(true);
         }
         let slack = steering.pacer.slack(free);
-        steering.reach.is_due = slack < 0 && steering.obstacle.is_none();
+        // The kernel keeps a limit when we stand down, but nobody else would hold a budget's cache back.
+        let may_evict = steering.obstacle.is_none() || free.to_budget.is_some_and(|it| it < 0);
+        steering.reach.is_due = slack < 0 && may_evict;
         if steering.reach.is_due
             && self.futile_rounds < FUTILE_ROUNDS_MAX
             && steering.evict(steering.pacer.round(slack))?

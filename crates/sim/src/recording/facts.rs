@@ -20,6 +20,8 @@ pub struct Facts {
     pub mapped_pages: u64,
     /// Pages that were brought in from the disk.
     pub fetched_pages: u64,
+    /// Read from disk besides, in ways that no policy can see or save.
+    pub unseen_bytes: u64,
     /// The latest tick.
     pub last: Tick,
     /// There is none if the recorder was killed.
@@ -84,6 +86,12 @@ impl Facts {
     pub fn miss_ratio(&self) -> Option<f64> {
         let is_known = self.used_pages > 0 && self.borrowed_bytes().is_none();
         is_known.then(|| self.fetched_pages as f64 / self.used_pages as f64)
+    }
+
+    /// The share of the fetched pages that are of files which were mapped more than they were read.
+    pub(crate) fn mapped_share(&self) -> f64 {
+        let mapped = self.holdings.0.iter().filter(|file| file.mapped > file.read);
+        mapped.map(|file| file.fetched).sum::<u64>() as f64 / self.fetched_pages.max(1) as f64
     }
 
     /// The median, over its reads, of the memory that was not page cache.

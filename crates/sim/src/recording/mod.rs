@@ -18,7 +18,8 @@ pub use self::writer::Writer;
 
 /// Transfers that change line ends or clear the top bit damage it.
 pub(crate) const MAGIC: &[u8; 8] = b"\x89DSTR\r\n\0";
-const VERSION: u32 = 1;
+/// Version 1 differs only in having no [`Entry::Unseen`].
+const VERSION: u32 = 2;
 /// The most files that a recording names.
 pub const FILES_MAX: usize = 1 << 22;
 /// The most pairs of a thread's name and class.
@@ -36,6 +37,7 @@ mod tag {
     pub(super) const THREAD: u8 = 9;
     pub(super) const TICK: u8 = 10;
     pub(super) const END: u8 = 11;
+    pub(super) const UNSEEN: u8 = 12;
     pub(super) const KIND: u8 = 0x0f;
     pub(super) const HAS_FILE: u8 = 0x10;
     pub(super) const HAS_THREAD: u8 = 0x20;
@@ -137,6 +139,8 @@ pub enum Entry {
     Event(Event),
     /// See [`Tick`].
     Tick(Tick),
+    /// The bytes that were read from disk with no event: directly, from block devices, or as metadata.
+    Unseen(u64),
     /// The last.
     End(Ending),
 }
@@ -155,7 +159,12 @@ mod tests {
             Entry::Event(Event { deed: Deed::ALL[deed], file, thread, page, pages })
         });
         let tick = Entry::Tick(Tick { milliseconds: 9, lost_events: u64::MAX, ..Tick::default() });
-        files.into_iter().chain(threads).chain(events).chain([tick]).collect()
+        files
+            .into_iter()
+            .chain(threads)
+            .chain(events)
+            .chain([tick, Entry::Unseen(1 << 40)])
+            .collect()
     }
 
     fn write(entries: &[Entry], bytes_max: u64) -> Vec<u8> {

@@ -44,9 +44,9 @@ impl<R: Read> Reader<R> {
             return Err(Error::offset(0, "this is not a file that `downstack record` wrote"));
         }
         let version = u32::from_le_bytes(reader.bytes(4)?.try_into().map_err(|_| cut())?);
-        if version != VERSION {
+        if !(1..=VERSION).contains(&version) {
             return Err(Error::Unsuitable(format!(
-                "this recording has version {version}, and this release reads version {VERSION}"
+                "this recording has version {version}, and this release reads up to version {VERSION}"
             )));
         }
         if !reader.next_block()? {
@@ -125,6 +125,7 @@ impl<R: Read> Reader<R> {
                 cache_bytes: self.number()?,
                 lost_events: self.number()?,
             }),
+            tag::UNSEEN => Entry::Unseen(self.number()?),
             tag::END => {
                 self.has_ended = true;
                 Entry::End(*[Ending::Over, Ending::Full].get(usize::from(self.byte()?))?)

@@ -64,6 +64,10 @@ impl<W: Write> Writer<W> {
                     self.number(number);
                 }
             }
+            Entry::Unseen(bytes) => {
+                self.block.push(tag::UNSEEN);
+                self.number(bytes);
+            }
             Entry::End(ending) => self.block.extend([tag::END, ending as u8]),
         }
         if self.block.len() >= BLOCK_BYTES { self.flush() } else { Ok(()) }

@@ -73,6 +73,7 @@ impl<'a> Recorded<'a> {
                 self.facts.threads.push(name);
             }
             Entry::Tick(tick) => self.facts.note_tick(tick),
+            Entry::Unseen(bytes) => self.facts.unseen_bytes = bytes,
             Entry::End(ending) => self.facts.ending = Some(ending),
             Entry::Event(event) => return self.request(event),
         }

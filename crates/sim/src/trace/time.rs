@@ -112,6 +112,12 @@ impl Clock {
         const ADVICE: &str = "or leave the times out with --no-times";
         let text = String::from_utf8_lossy(time);
         let seconds = match count(&text) {
+            Some(count) if self.unit.is_none() && is_packed_date(count) => {
+                return Err(format!(
+                    "{} could be a date or seconds; write dates as 2024-01-31, give --time-unit s, {ADVICE}",
+                    quoted(time)
+                ));
+            }
             Some(count) => {
                 if self.unit.is_none() {
                     self.unit = TimeUnit::of_magnitude(count);
@@ -184,9 +190,21 @@ fn count(text: &str) -> Option<u64> {
     Some(number as u64)
 }
 
+/// Whether it reads as a date such as 20240131.
+fn is_packed_date(number: u64) -> bool {
+    let (year, month, day) = (number / 10_000, number / 100 % 100, number % 100);
+    (1990..2100).contains(&year) && days_since_1970(year as u16, month as u8, day as u8).is_some()
+}
+
 fn days_since_1970(year: u16, month: u8, day: u8) -> Option<i64> {
     const DAYS_TO_1970: i64 = 719_469;
-    if !(1..=12).contains(&month) || !(1..=31).contains(&day) {
+    let is_leap = year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
+    let last_day = match month {
+        2 => 28 + u8::from(is_leap),
+        4 | 6 | 9 | 11 => 30,
+        _ => 31,
+    };
+    if !(1..=12).contains(&month) || !(1..=last_day).contains(&day) {
         return None;
     }
     // With years that start in March, the leap day comes last.

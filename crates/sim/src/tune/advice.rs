@@ -12,6 +12,8 @@ use crate::recording::{Ending, Facts};
 const MISFIT_MAX: f64 = 0.1;
 const MAPPED_SHARE_MAX: f64 = 0.1;
 const LOST_SHARE_MAX: f64 = 0.01;
+const UNSEEN_SHARE_MAX: f64 = 0.1;
+const UNTELLING_ERROR: f64 = 0.1;
 const LATE_LOSS_MAX: f64 = 0.05;
 /// A policy needs the cache to turn over about this often before it shows what it can do.
 const TURNOVERS_MIN: f64 = 3.0;
@@ -99,11 +101,27 @@ impl Advice {
     }
 
     pub(super) fn add_doubts(&mut self, sample: &Sample, pages: u64, facts: Option<&Facts>) {
-        let Some(Verdict { kernel, best, beats_kernel, .. }) = &self.verdict else { return };
+        let Some(Verdict { kernel, best, belady, beats_kernel, gain_error, .. }) = &self.verdict
+        else {
+            return;
+        };
         let turnovers = kernel.miss_ratio * self.accesses as f64 / pages as f64;
         if sample.distinct > pages && turnovers < TURNOVERS_MIN {
             self.doubts.push(format!(
                 "The misses fill the cache only {turnovers:.1} times. A longer trace would tell more."
+            ));
+        }
+        if *gain_error > UNTELLING_ERROR && *gain_error > belady.gain_over(kernel) {
+            self.doubts.push(
+                "The error is larger than any policy's gain could be, so this trace cannot tell. Record for longer."
+                    .into(),
+            );
+        }
+        let unseen = facts.map_or(0, |facts| facts.unseen_bytes);
+        if unseen as f64 > UNSEEN_SHARE_MAX * kernel.read_bytes as f64 {
+            self.doubts.push(format!(
+                "Each figure includes {} that was read directly, from block devices or as metadata. No policy can save that.",
+                Size(unseen)
             ));
         }
         let [ours, theirs] = [best, kernel].map(|it| it.misses.within(CHECKED) as f64);
@@ -250,7 +268,11 @@ impl Verdict {
             Size(self.belady.read_bytes)
         );
         if !self.beats_kernel {
-            let headline = if self.gain > 0.0 {
+            let headline = if self.stands_down {
+                format!(
+                    "Most of the data is mapped (mmap), so the agent would stand down. Leave the kernel in charge. It reads {kernel}."
+                )
+            } else if self.gain > 0.0 {
                 format!(
                     "No policy clearly beats the kernel, so leave it in charge. The best, {policy}, reads {} less, \
                      which is within the error of {error:.1} points: {best} against {kernel}.",

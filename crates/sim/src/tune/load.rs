@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::host::{Flushes, Host};
 use super::sample::{Sample, WINDOWS};
+use crate::memory::{Memory, map_bytes};
 use crate::recording::Facts;
 use crate::trace::{Effect, Request};
 use crate::{Error, Survey, Trace};
@@ -16,6 +17,10 @@ const CACHE_PAGES_MIN: f64 = 8192.0;
 const RECORDING_CACHE_PAGES_MIN: f64 = 32_768.0;
 /// About 2 GiB.
 const ACCESSES_MAX: usize = 1 << 27;
+/// About what is held for each access of the sample, and for each page of a cache that is being
+/// simulated, its ghosts included.
+const ACCESS_BYTES: u64 = 32;
+const CACHED_PAGE_BYTES: u64 = 128;
 /// The kernel reports a read for each batch of this many folios.
 const BATCH_FOLIOS: u32 = 31;
 
@@ -40,6 +45,23 @@ fn share(survey: &Survey, pages: u64, is_recording: bool) -> f64 {
     if is_recording { share.max(roomy).min(1.0) } else { share.min(1.0) }
 }
 
+/// Refuses at once what would otherwise be killed for memory some minutes on.
+fn check_memory(survey: &Survey, pages: u64, share: f64) -> Result<(), Error> {
+    let sampled = |count: u64| (count as f64 * share) as u64;
+    let accesses = sampled(survey.accesses).min(ACCESSES_MAX as u64);
+    let caches = rayon::current_num_threads() as u64 * sampled(pages.min(survey.distinct));
+    let future = map_bytes::<Key, u32>(sampled(survey.distinct));
+    let needed = accesses * ACCESS_BYTES + future.max(caches * CACHED_PAGE_BYTES);
+    let free = Memory::free();
+    if needed > free.bytes {
+        let shortage = free.shortage(needed);
+        return Err(Error::Unsuitable(format!(
+            "tuning {shortage}; use less of the trace with --limit"
+        )));
+    }
+    Ok(())
+}
+
 /// Whether `request` is the rest of a read whose first batch was `last`.
 fn is_rest_of(request: &Request, last: &Request) -> bool {
     let next = Key { page: last.first.page.wrapping_add(last.pages.into()), ..last.first };
@@ -58,6 +80,7 @@ pub(super) fn load(
     pages: u64,
 ) -> Result<Sample, Error> {
     let share = share(survey, pages, facts.is_some());
+    check_memory(survey, pages, share)?;
     let host = facts.map(|facts| Host::of(facts, share));
     let mut sample = Sample::new(survey, share);
     let (mut seen, mut next_cut, mut last) = (0, sample.uses_before(1), Request::default());

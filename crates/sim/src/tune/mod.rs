@@ -105,7 +105,9 @@ impl Question {
         if pages > 0 {
             let kernel_spread = verdict::choose_typical_run(&mut sample, pages)?;
             let misfit = advice.misfit();
-            let judge = Judge { sample: &sample, pages, scale, misfit, kernel_spread };
+            let unseen_bytes = facts.map_or(0, |facts| facts.unseen_bytes);
+            let judge =
+                Judge { sample: &sample, pages, scale, misfit, kernel_spread, unseen_bytes };
             let verdict = judge.verdict(facts)?;
             if self.wants_report {
                 advice.detail = Some(Detail::of(&sample, pages, scale, &verdict, facts)?);

@@ -21,11 +21,16 @@ const SIZE_PRECISION: f64 = 1.005;
 /// Where the kernel misses more than this, almost any cache would match it.
 const HOPELESS_MISS_SHARE: f64 = 0.9;
 
+/// The agent stands down when over this share of the page cache is mapped.
+const MAPPED_SHARE_MAX: f64 = 0.5;
+
 /// Which policy the page cache should have. Every figure is of the whole trace.
 #[derive(Serialize)]
 pub struct Verdict {
     /// Whether `gain` is above `gain_error`.
     pub beats_kernel: bool,
+    /// Whether the agent would leave eviction to the kernel, since most of the data is mapped.
+    pub stands_down: bool,
     /// The share of the kernel's reads that `best` saves.
     pub gain: f64,
     /// A live run's gain may differ from that by this much, either way.
@@ -59,7 +64,7 @@ pub struct Score {
     pub policy: Spec,
     /// From disk, readahead included.
     pub read_bytes: u64,
-    /// That, over the bytes that were used.
+    /// The part of that which went through the page cache, over the bytes that were used.
     pub miss_ratio: f64,
     #[serde(skip)]
     pub(super) misses: Misses,
@@ -80,6 +85,8 @@ pub(super) struct Judge<'a> {
     pub(super) misfit: f64,
     /// How far the kernel's misses move from one run to the next.
     pub(super) kernel_spread: u64,
+    /// What is read from disk under any policy, in ways that the trace has no accesses for.
+    pub(super) unseen_bytes: u64,
 }
 
 /// Makes the sample's conditions those of a typical run under the kernel, and returns how far the
@@ -105,7 +112,17 @@ impl Judge<'_> {
     pub(super) fn verdict(&self, facts: Option<&Facts>) -> Result<Verdict, Error> {
         let mut search = Search::new(self.sample, self.pages);
         let candidates = search.run()?;
-        let replay = |spec: Spec| Ok(self.score(&spec, self.replay(&spec, self.pages)?));
+        let by_kernel = self.score(&named("kernel"), self.replay(&kernel(), self.pages)?);
+        let mapped_share = facts.map_or(0.0, Facts::mapped_share);
+        let stands_down = mapped_share > MAPPED_SHARE_MAX;
+        let replay = |spec: Spec| {
+            let misses = if stands_down {
+                by_kernel.misses.clone()
+            } else {
+                self.replay(&spec, self.pages)?
+            };
+            Ok(self.score(&spec, misses))
+        };
         let scores = candidates.par_iter().with_max_len(1).map(|it| replay(it.spec()));
         let scores: Vec<Score> = scores.collect::<Result<_, Error>>()?;
         let ranked = scores.iter().zip(&candidates).filter(|(it, _)| !is_overfitted(it, &scores));
@@ -113,13 +130,17 @@ impl Judge<'_> {
         ranked.sort_by_key(|(score, candidate)| (score.misses.total(), candidate.uses_classes()));
 
         let (best, winner) = ranked[0];
-        let by_kernel = self.score(&named("kernel"), self.replay(&kernel(), self.pages)?);
         let belady = self.sample.belady(&self.sample.future()?, self.pages);
-        let best_spread = self.headroom_spread(best)?;
+        let best_spread =
+            if stands_down { self.kernel_spread } else { self.headroom_spread(best)? };
         let gain = best.gain_over(&by_kernel);
-        let gain_error = self.gain_error(by_kernel.misses.total(), best_spread);
+        let seen_share = 1.0 - self.unseen_bytes as f64 / by_kernel.read_bytes.max(1) as f64;
+        let model_error = self.gain_error(by_kernel.misses.total(), best_spread) * seen_share;
+        // The model lets a policy evict mapped pages, which it cannot.
+        let gain_error = model_error.hypot(gain * mapped_share);
         let mut verdict = Verdict {
             beats_kernel: gain > gain_error,
+            stands_down,
             gain,
             gain_error,
             best_error_bytes: self.error_bytes(best, best_spread),
@@ -149,7 +170,8 @@ impl Judge<'_> {
     fn score(&self, policy: &Spec, misses: Misses) -> Score {
         let miss_ratio = self.sample.ratio(&misses, 0..WINDOWS);
         let read_bytes = (miss_ratio * self.sample.uses as f64 * self.scale.page_bytes).round();
-        Score { policy: policy.clone(), read_bytes: read_bytes as u64, miss_ratio, misses }
+        let read_bytes = (read_bytes as u64).saturating_add(self.unseen_bytes);
+        Score { policy: policy.clone(), read_bytes, miss_ratio, misses }
     }
 
     /// How far its misses move when the agent keeps as little or as much free as it ever does.

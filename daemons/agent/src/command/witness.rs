@@ -18,14 +18,16 @@ use anyhow::{Context, Result};
 use libc::c_int;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getppid, kill_process, waitid};
 
-use crate::signals::take;
+use crate::signals::{is_pending, take};
 use crate::threads::Thread;
 
 /// It is not the program's name, so that a signal sent by that name does not pass for a group's.
 const NAME: &str = "signal-witness";
 /// How often either process looks whether the one that it waits for is stopped.
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
-/// How many such intervals an answer may take.
+/// How often the witness looks for signals that were sent to it alone.
+const STRAY_INTERVAL: Duration = Duration::from_millis(200);
+/// How many times `LOOK_INTERVAL` an answer may take.
 const ANSWER_INTERVALS_MAX: u32 = 600;
 const SIGNAL_MAX: c_int = 64;
 
@@ -116,11 +118,21 @@ pub fn witness() -> Result<ExitCode> {
     let parent = getppid().context("it has no parent")?;
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut followed = None;
+    let mut strays: Vec<c_int> = Vec::new();
     loop {
-        socket.set_read_timeout(followed.map(|_| LOOK_INTERVAL))?;
+        let interval = if followed.is_some() { LOOK_INTERVAL } else { STRAY_INTERVAL };
+        socket.set_read_timeout(Some(interval))?;
         let mut bytes = [0u8; 8];
         match socket.read_exact(&mut bytes) {
-            Ok(()) => followed = None,
+            Ok(()) => {
+                followed = None;
+                strays.clear();
+            }
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            Err(error) if error.kind() == ErrorKind::WouldBlock && followed.is_none() => {
+                strays = forget_strays(parent, &strays);
+                continue;
+            }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 let command = followed.and_then(Thread::first_of);
                 if !command.is_some_and(|it| it.is_stopped()) {
@@ -139,4 +151,23 @@ pub fn witness() -> Result<ExitCode> {
         }
         socket.write_all(&[has_seen.into()])?;
     }
+}
+
+/// A signal that was sent to the witness by its id would make the next one for its parent pass for
+/// the group's. This forgets those that the parent has not had at two looks in a row, and returns
+/// those for which this is the first.
+fn forget_strays(parent: Pid, suspects: &[c_int]) -> Vec<c_int> {
+    let mut strays = Vec::from_iter((1..=SIGNAL_MAX).filter(|&number| is_pending(number)));
+    if !strays.is_empty() {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", parent.as_raw_pid()));
+        let status = status.unwrap_or_default();
+        let mask = status.lines().find_map(|line| line.strip_prefix("ShdPnd:"));
+        let theirs =
+            mask.and_then(|it| u64::from_str_radix(it.trim(), 16).ok()).unwrap_or(u64::MAX);
+        strays.retain(|number| theirs >> (number - 1) & 1 == 0);
+    }
+    for number in strays.extract_if(.., |number| suspects.contains(number)) {
+        while take(number).is_some() {}
+    }
+    strays
 }

@@ -21,9 +21,12 @@ use serde::Serialize;
 use super::file::Output;
 use crate::cache::{Classes, Filesystems, Reads, is_dropped, thread_name};
 use crate::comparison::{CacheCheck, Comparison};
+use crate::count;
 use crate::kernel::{Priority, Probes, Progress, Walk, page_shift};
 
 const SLOT: usize = 0;
+/// The summary tells of reads that the probes cannot see from this size on.
+const UNSEEN_BYTES_MIN: u64 = 4 << 20;
 /// Events of different processors are in order only to within this.
 const SLEEP_MAX: Duration = Duration::from_millis(10);
 /// How often memory is measured and the file is brought up to date.
@@ -44,6 +47,10 @@ pub(super) struct Recorder {
     time_max: Duration,
     tick: Tick,
     lost_reads: u64,
+    /// What the cgroup's threads had read from disk when the recording began.
+    earlier_bytes: u64,
+    /// What those that have ended since had read.
+    ended_bytes: u64,
 }
 
 /// Gives files and threads their numbers, and writes entries.
@@ -71,6 +78,8 @@ pub(super) struct Summary {
     files: usize,
     pages_read: u64,
     pages_missed: u64,
+    /// Read from disk besides: directly, from block devices, or as metadata.
+    unseen_bytes: u64,
     /// Whether a limit on its size stopped it.
     is_full: bool,
     #[serde(flatten)]
@@ -109,6 +118,8 @@ impl Recorder {
         }
         let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&poller, &probes, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?;
+        probes.attach_ends()?;
+        let earlier_bytes = count::bytes_read(cgroup, || 0);
         probes.attach(true, true)?;
         let mut recorder = Self {
             probes,
@@ -123,6 +134,8 @@ impl Recorder {
             time_max: time_max.unwrap_or(Duration::MAX),
             tick: Tick::default(),
             lost_reads: 0,
+            earlier_bytes,
+            ended_bytes: 0,
         };
         recorder.tick()?;
         Ok(recorder)
@@ -151,6 +164,7 @@ impl Recorder {
                 }
                 Kind::Fetched => scribe.note_folio(&record, Deed::Fetched),
                 Kind::Written => scribe.note_folio(&record, Deed::Written),
+                Kind::Ended => self.ended_bytes += record.page,
                 _ if is_dropped(&record) && scribe.files.contains_key(&record.inode) => {
                     scribe.note_folio(&record, Deed::Dropped);
                 }
@@ -191,14 +205,33 @@ impl Recorder {
         Ok(exists)
     }
 
+    /// What the cgroup has read from disk since the recording began, by the kernel's count.
+    fn bytes_read(&mut self) -> Result<u64> {
+        let mut collected = Ok(());
+        let total = count::bytes_read(&self.cgroup.clone(), || {
+            if collected.is_ok() {
+                collected = self.collect(false);
+            }
+            self.ended_bytes
+        });
+        collected.map(|()| total.saturating_sub(self.earlier_bytes))
+    }
+
     pub(super) fn finish(mut self) -> Result<Summary> {
+        let bytes_read = self.bytes_read()?;
         self.probes.attach(false, false)?;
         self.collect(true)?;
+        let lost_changes = self.probes.board().slots[SLOT].lost_changes.get();
+        // A fetch that was not recorded would pass for one that could not be.
+        let mut unseen_bytes = 0;
+        if lost_changes == 0 && !self.scribe.is_full() {
+            unseen_bytes = bytes_read.saturating_sub(self.scribe.pages[1] << page_shift());
+            self.scribe.writer.push(&Entry::Unseen(unseen_bytes))?;
+        }
         self.measure();
         self.scribe.writer.flush()?;
         let (is_full, events) = (self.scribe.is_full(), self.scribe.writer.events());
         let limit = Some(self.tick.limit_bytes).filter(|&limit| limit > 0);
-        let lost_changes = self.probes.board().slots[SLOT].lost_changes.get();
         let comparison = self.scribe.check.finish(&self.cgroup, limit, lost_changes);
         let output = self
             .scribe
@@ -213,6 +246,7 @@ impl Recorder {
             files: self.scribe.files.len(),
             pages_read: self.scribe.pages[0],
             pages_missed: self.scribe.pages[1],
+            unseen_bytes,
             is_full,
             comparison,
         };
@@ -300,6 +334,10 @@ impl fmt::Display for Summary {
         writeln!(f, "  {events} events on {files} files, and {lost_events} lost")?;
         let remark = self.comparison.remark();
         writeln!(f, "  {pages_read} pages read, and {pages_missed} fetched from disk{remark}")?;
+        if self.unseen_bytes >= UNSEEN_BYTES_MIN {
+            let unseen = Size(self.unseen_bytes);
+            writeln!(f, "  {unseen} more was read directly, from block devices or as metadata")?;
+        }
         self.comparison.fmt(f)
     }
 }

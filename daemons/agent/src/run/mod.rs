@@ -1,6 +1,5 @@
 //! `downstack run`: one command under one policy, with no service.
 
-mod count;
 mod summary;
 
 use std::fs::File;

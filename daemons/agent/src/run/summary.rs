@@ -10,9 +10,9 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use serde::Serialize;
 
-use super::count;
 use crate::agent::Agent;
 use crate::comparison::Comparison;
+use crate::count;
 
 const BLOCK_BYTES: u64 = 512;
 /// What a policy had no part in is told of above this share of the whole, and this size.
@@ -62,7 +62,10 @@ impl Meter {
         let status = agent.as_mut().ok().and_then(|agent| agent.status().ok());
         let mut status = status.unwrap_or_default();
         let (bytes_read, comparison) = match &mut agent {
-            Ok(agent) => (count::bytes_read(agent, cgroup), compare(agent, cgroup, limit_bytes)),
+            Ok(agent) => {
+                let bytes_read = count::bytes_read(cgroup, || agent.ended_bytes());
+                (bytes_read, compare(agent, cgroup, limit_bytes))
+            }
             Err(error) => {
                 let why = format!("{error:#}; only processes that were waited for are counted");
                 ((blocks_read()? - self.blocks_read) * BLOCK_BYTES, Comparison::unchecked(why))
@@ -142,6 +145,9 @@ impl fmt::Display for Summary {
             self.comparison.remark(),
         )?;
         write!(f, "{}", self.comparison)?;
+        if self.lost_changes > 0 {
+            writeln!(f, "  events were lost, so it may have read more than that")?;
+        }
         if self.oom_kills > 0 {
             writeln!(f, "  processes killed for lack of memory: {}", self.oom_kills)?;
         }

@@ -46,6 +46,8 @@ fn caches_that_do_not_fit_together_take_turns() {
 #[test]
 fn what_cannot_fit_is_refused_at_once() {
     refuses_at_once("ulimit -v 300000", "is free under ulimit -v");
+    let tune = "tune --generate uniform:pages=1e8:accesses=2e6 --memory 4GiB";
+    after("ulimit -v 300000", tune).fails_with("tuning needs about");
 }
 
 #[test]

@@ -151,3 +151,12 @@ fn public_block_traces_are_recognised() {
     refused("", tencent.replace("15383", ""), "tencent or spc knows its own columns");
     assert_eq!(pattern("--format tencent", tencent.replace("15383", "")), "abcb");
 }
+
+#[test]
+fn a_size_under_another_name_and_a_requests_own_id_are_asked_about() {
+    for name in ["resp_len", "sz", "len_kb", "weight"] {
+        let text = format!("url,{name}\n/a,10485760\n/b,10485760\n");
+        downstack("sim - -p lru --size 1MiB", text.as_bytes()).fails_with("--size-column");
+    }
+    refused("", "id,ts,resource\n10,1,a\n25,2,b\n31,3,a\n", "choose one with --id-column");
+}

@@ -66,3 +66,10 @@ fn a_time_that_cannot_be_read_is_not_written_as_0() {
         convert("--to txt", "time", times).success();
     }
 }
+
+#[test]
+fn dates_are_found_under_any_name_and_a_doubtful_one_is_refused() {
+    assert_eq!(seconds("", "created_at", &["2024-02-29T09:30:00Z"]), [1_709_199_000]);
+    convert("", "date", &["20240130"]).fails_with("could be a date or seconds");
+    convert("", "date", &["2024-02-31"]).fails_with("is not a time");
+}

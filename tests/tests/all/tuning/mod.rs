@@ -2,6 +2,7 @@
 
 mod agreement;
 mod prediction;
+mod unsteerable;
 
 use std::fs;
 use std::process::Command;
@@ -55,8 +56,8 @@ fn a_recording_of_version_1_reads_as_it_always_has() {
         assert_eq!([&rows[0]["accesses"], &rows[0]["misses"]], [31_004, 30_000]);
     }
     let mut later = FIXTURE.to_vec();
-    later[8] = 2;
-    downstack("sim - --policy lru --pages 9", &later).fails_with("this recording has version 2");
+    later[8] = 3;
+    downstack("sim - --policy lru --pages 9", &later).fails_with("this recording has version 3");
     downstack("tune -", &FIXTURE[..20]).fails_with("cut off within its header");
 }
 

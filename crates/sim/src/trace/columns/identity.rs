@@ -71,10 +71,15 @@ impl Table<'_> {
         };
         match (&self.all(&[BARE_ID])[..], &others[..]) {
             ([], &[only]) => Ok(Some(only)),
-            (&[id], []) => match self.unknown(&[id]).first() {
-                Some(&other) if self.counts_up(id) => Err(unsure(id, other)),
-                _ => Ok(Some(id)),
-            },
+            (&[id], []) => {
+                let is_unique = self.rows.len() >= COUNTING_ROWS_MIN && !self.repeats(id);
+                let could_be =
+                    |&other: &usize| self.counts_up(id) || (is_unique && self.repeats(other));
+                match self.unknown(&[id]).into_iter().find(could_be) {
+                    Some(other) => Err(unsure(id, other)),
+                    None => Ok(Some(id)),
+                }
+            }
             (&[id], &[other]) => {
                 let names_rows = self.counts_up(id) || (!self.repeats(id) && self.repeats(other));
                 if !names_rows || self.is(other, &[PAGES]) {

@@ -14,6 +14,7 @@ use crate::trace::{ReadOptions, SECTOR_BYTES, Sizing};
 const OBJECT_NAMES: [Names; 4] = [OBJECT_SIZES, FILE_SIZES, BYTES, LENGTHS];
 const BLOCK_NAMES: [Names; 6] = [BYTES, SECTOR_COUNTS, BLOCK_COUNTS, LENGTHS, COUNTS, OBJECT_SIZES];
 const SIZE_NAME_PARTS: [&str; 3] = ["size", "bytes", "length"];
+const SIZE_NAME_ENDINGS: [&str; 4] = ["len", "sz", "weight", "octets"];
 const UNIT_ENDINGS: [&str; 6] = ["kb", "kib", "mb", "mib", "gb", "gib"];
 /// As a count of sectors this would be 2 MiB, which is more than Linux usually puts in a request.
 const SURELY_BYTES_MIN: u64 = 4096;
@@ -91,9 +92,11 @@ impl Table<'_> {
         }
         let could_be = |&at: &usize| {
             let name = self.name(at);
-            at != target.column()
-                && !self.is(at, &[KEY_SIZES])
-                && SIZE_NAME_PARTS.iter().any(|part| name.contains(part))
+            let ends_so =
+                SIZE_NAME_ENDINGS.iter().chain(&UNIT_ENDINGS).any(|it| name.ends_with(it));
+            let is_named_so = SIZE_NAME_PARTS.iter().any(|part| name.contains(part))
+                || (ends_so && self.values(at).all(|field| amount(field).is_some()));
+            at != target.column() && !self.is(at, &[KEY_SIZES]) && is_named_so
         };
         let doubtful = found.unwrap_or_else(|| (0..self.width).filter(could_be).collect());
         if doubtful.is_empty() || !is_needed {

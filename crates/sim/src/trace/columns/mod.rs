@@ -337,7 +337,18 @@ impl Table<'_> {
         let date = self.find(&None, DATES)?;
         let column = match &options.time_column {
             Some(column) => Some(self.chosen(column)?),
-            None => (0..self.width).find(|&at| self.is_time(at)).or(date),
+            None => {
+                let is_date = |field: &[u8]| {
+                    matches!(
+                        field,
+                        [b'1' | b'2', _, _, _, b'-', _, _, b'-', _, _]
+                            | [b'1' | b'2', _, _, _, b'-', _, _, b'-', _, _, b'T' | b' ', ..]
+                    )
+                };
+                let has_dates = |&at: &usize| !self.rows.is_empty() && self.values(at).all(is_date);
+                let named = (0..self.width).find(|&at| self.is_time(at)).or(date);
+                named.or_else(|| (0..self.width).find(has_dates))
+            }
         };
         Ok(column.map(|column| {
             let is_of_day = |time: &[u8]| time.iter().take(3).any(|&byte| byte == b':');

@@ -104,3 +104,14 @@ fn a_runs_own_writes_and_shared_memory_are_not_taken_for_others_cache() {
     let unchecked = summary(&lab, "run -p kernel --no-cache-check", "");
     assert!(unchecked.contains("may not be comparable"), "{unchecked}");
 }
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_recording_has_the_reads_that_bypass_the_page_cache() {
+    let lab = Lab::open();
+    lab.file("data", 8);
+    let words =
+        "record --json --parent TOP -- dd if=data of=/dev/null iflag=direct bs=1M status=none";
+    let summary: Value = serde_json::from_str(&lab.downstack(words).err).unwrap();
+    assert!((8 * MIB..12 * MIB).contains(&summary["unseen_bytes"].as_u64().unwrap()), "{summary}");
+}

@@ -49,6 +49,9 @@ fn a_budget_that_a_block_device_breaks_is_not_called_steering() {
     assert!(status.reason.unwrap().contains("cannot be evicted, as with a block device"));
     assert!(status.unreachable_bytes > 6 * MIB);
     assert!(lab.downstack("status").success().contains("out of reach"));
+    // What can be evicted still is.
+    workload.step("scan data 1");
+    until_within(&group, 32 + 6);
 
     drop(holder);
     eventually("it had resumed", || lab.status("a").state != State::StoodDown);

@@ -105,6 +105,25 @@ fn a_signal_arrives_once_whether_it_is_for_the_wrapper_or_the_group() {
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
+fn a_signal_for_each_child_does_not_swallow_the_next_for_the_wrapper() {
+    let lab = Lab::open();
+    let script = "trap 'echo hup' HUP; set -- $(seq 3000); echo; for i; do sleep 0.02; done";
+    let mut job = Job::start(&lab, WRAPPERS[0], script);
+    job.line();
+    let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", job.id()));
+    let children = Vec::from_iter(children.unwrap().split_whitespace().map(str::to_owned));
+    children.iter().for_each(|child| send(libc::SIGHUP, child.parse().unwrap()));
+    assert_eq!(job.line(), "hup");
+    eventually("no child had it waiting", || {
+        let status = |child| std::fs::read_to_string(format!("/proc/{child}/status")).unwrap();
+        children.iter().all(|child| status(child).contains("ShdPnd:\t0000000000000000"))
+    });
+    send(libc::SIGHUP, job.id());
+    assert_eq!(job.line(), "hup");
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
 fn the_wrapper_stops_and_continues_with_the_command() {
     let lab = Lab::open();
     let script =

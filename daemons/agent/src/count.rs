@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use downstack_control::agent::Cgroup;
 
-use crate::agent::Agent;
 use crate::threads::Thread;
 
 /// The kernel's own limit on process ids.
@@ -17,10 +16,11 @@ const PROCESSES_MAX: usize = 1 << 22;
 const TRIES_MAX: u32 = 1000;
 const RETRY: Duration = Duration::from_millis(2);
 
-pub(super) fn bytes_read(agent: &mut Agent, cgroup: &Cgroup) -> u64 {
+/// `ended_bytes` gives the sum of what the probe has reported so far.
+pub(crate) fn bytes_read(cgroup: &Cgroup, mut ended_bytes: impl FnMut() -> u64) -> u64 {
     let mut total = 0;
     for _ in 0..TRIES_MAX {
-        let ended = agent.ended_bytes();
+        let ended = ended_bytes();
         let mut is_settled = true;
         total = ended;
         for thread in cgroup.processes(PROCESSES_MAX).into_iter().flat_map(Thread::all_of) {
@@ -31,7 +31,7 @@ pub(super) fn bytes_read(agent: &mut Agent, cgroup: &Cgroup) -> u64 {
                 total += thread.bytes_read;
             }
         }
-        if is_settled && agent.ended_bytes() == ended {
+        if is_settled && ended_bytes() == ended {
             break;
         }
         std::thread::sleep(RETRY);
