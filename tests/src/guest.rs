@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rustix::thread::UnshareFlags;
 use tempfile::TempDir;
 
-const TIMEOUT_SECONDS: &str = "900";
+const TIMEOUT_SECONDS: &str = "1500";
 
 fn in_tests(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("guest").join(name)

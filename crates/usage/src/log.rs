@@ -10,6 +10,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use nix::sys::signal::{SigSet, SigmaskHow};
+use rustix::fs::FileType;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
@@ -41,7 +42,9 @@ fn queue() -> MutexGuard<'static, Queue> {
 /// Logs what is at least as severe as `level`. For journald, a line has its priority and no time.
 /// Call [`flush_log`] before the process ends.
 pub fn start_log(level: Level) {
-    let has_writer = spawn_writer();
+    // A file has no reader to wait for, and written at once it keeps the last lines before a crash.
+    let mode = rustix::fs::fstat(io::stderr()).map(|it| FileType::from_raw_mode(it.st_mode));
+    let has_writer = mode != Ok(FileType::RegularFile) && spawn_writer();
     queue().has_writer = has_writer;
     let log = tracing_subscriber::fmt()
         .with_writer(|| Line)

@@ -165,7 +165,8 @@ fn a_file_that_is_cut_short_gives_errors_and_no_stale_buffer() {
             .unwrap()
             .set_len(4096)
             .unwrap();
-        assert!(disk.read(0, 8192).unwrap_err().to_string().contains("Unrecovered Read Error"));
-        assert_eq!(disk.read(0, 4096).unwrap(), [1; 4096]);
+        let (_admin, mut io) = served.raw();
+        let blocks = 8192 / disk.as_async().block_size();
+        assert_eq!(io.status(Command::read(1, 0, blocks), &[], 8192), Status::INTERNAL_PATH_ERROR);
     }
 }

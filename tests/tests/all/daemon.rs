@@ -17,12 +17,16 @@ const ON_A_FILE: &str =
     "--file disk --size 64MiB --workers 1 --nqn nqn.test:disk --listen 127.0.0.1:0";
 
 /// As Docker's default profile does.
-#[expect(unsafe_code, reason = "the filter is installed between fork and exec")]
 pub(crate) fn deny_io_uring(command: &mut Process) -> &mut Process {
-    let calls = BTreeMap::from(
-        [libc::SYS_io_uring_setup, libc::SYS_io_uring_enter, libc::SYS_io_uring_register]
-            .map(|call| (call, Vec::new())),
-    );
+    deny(
+        command,
+        &[libc::SYS_io_uring_setup, libc::SYS_io_uring_enter, libc::SYS_io_uring_register],
+    )
+}
+
+#[expect(unsafe_code, reason = "the filter is installed between fork and exec")]
+fn deny<'a>(command: &'a mut Process, calls: &[i64]) -> &'a mut Process {
+    let calls = BTreeMap::from_iter(calls.iter().map(|&call| (call, Vec::new())));
     let filter = SeccompFilter::new(
         calls,
         SeccompAction::Allow,
@@ -49,6 +53,16 @@ fn without_io_uring_it_says_so_and_does_the_same() {
     );
     Ran::of(deny_io_uring(&mut Daemon::command(&folder, "--memory 512 --driver io_uring")), b"")
         .fails_with("cannot start");
+}
+
+#[test]
+fn the_doctor_finds_what_the_target_would_of_a_ring_that_can_only_be_made() {
+    for call in [libc::SYS_io_uring_enter, libc::SYS_io_uring_register] {
+        let mut doctor = Process::new(binary("downstack"));
+        doctor.args(["doctor", "target", "--json"]);
+        let found = Ran::of(deny(&mut doctor, &[call]), b"").out;
+        assert!(found.contains("the target runs on epoll"), "{found}");
+    }
 }
 
 #[test]
@@ -93,7 +107,8 @@ fn sighup_applies_a_good_file_and_survives_a_bad_one_and_logs_no_secret() {
     write("2048", &format!("'{}'", SECRETS[1]));
     daemon.reload();
     assert_eq!(with(SECRETS[1]).unwrap().as_async().size(), 2048);
-    disk.flush().unwrap();
+    // Its secret has been withdrawn.
+    assert!(disk.flush().is_err());
     assert!(
         daemon.log().contains("authentication failed")
             && SECRETS.iter().all(|secret| !daemon.log().contains(&secret[10..20]))
