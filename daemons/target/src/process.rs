@@ -34,7 +34,8 @@ pub(crate) fn memory_for_namespaces() -> u64 {
     total - (total / 8).min(RESERVE_BYTES_MAX)
 }
 
-/// The lowest limit on memory of this process's cgroup and those above it.
+/// The lowest limit on memory of this process's cgroup and those above it. Unlike
+/// `Cgroup::levels` it leaves out `memory.high`, past which nothing is killed.
 fn cgroup_limit() -> Option<u64> {
     let hierarchy = Hierarchy::find().ok()?;
     let own = hierarchy.of_process("/proc/self".as_ref()).ok()?;

@@ -194,6 +194,7 @@ impl Fixed {
 
 /// Plans `config`, and returns the reason for each namespace that would be offline.
 fn check(config: &Config, planner: &Planner<'_>) -> Result<Vec<ConfigError>, Error> {
+    config.check()?;
     let planned = planner.plan(config)?;
     installed::prepare(config, &Functions::new(0))?;
     Ok(planned.iter().filter_map(|it| it.trouble(config)).collect())

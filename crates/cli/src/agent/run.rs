@@ -11,10 +11,14 @@ use crate::output::Output;
 
 const AGENT: &str = "downstack-agent";
 
-/// The one beside this program, or else the one on the PATH.
+/// Another of our programs: the one beside this program, or else the one on the PATH.
+pub(crate) fn sibling(name: &str) -> Command {
+    let beside = env::current_exe().ok().map(|it| it.with_file_name(name));
+    Command::new(beside.filter(|it| it.is_file()).unwrap_or(name.into()))
+}
+
 pub(crate) fn agent() -> Command {
-    let beside = env::current_exe().ok().map(|it| it.with_file_name(AGENT));
-    Command::new(beside.filter(|it| it.is_file()).unwrap_or(AGENT.into()))
+    sibling(AGENT)
 }
 
 /// Has the agent run the subcommand of this name. Returns only if that cannot be done.

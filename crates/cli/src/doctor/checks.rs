@@ -2,7 +2,6 @@
 
 use std::io::ErrorKind;
 use std::path::Path;
-use std::process::Command;
 use std::sync::LazyLock;
 use std::{fs, io};
 
@@ -53,9 +52,7 @@ fn setting(name: &str) -> Option<String> {
 
 /// The target itself starts a worker, since a smaller ring can work where its own does not.
 fn uring() -> Outcome {
-    let beside = std::env::current_exe().ok().map(|it| it.with_file_name(TARGET_PROGRAM));
-    let mut target =
-        Command::new(beside.filter(|it| it.is_file()).unwrap_or(TARGET_PROGRAM.into()));
+    let mut target = crate::agent::run::sibling(TARGET_PROGRAM);
     let ran = target.args(["--memory", "512", "--driver", "io_uring", "--check"]).output();
     let ran = ran.map_err(|error| {
         (Note, format!("cannot run {TARGET_PROGRAM}: {error}"), "install it.".into())

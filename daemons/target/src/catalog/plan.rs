@@ -115,9 +115,9 @@ pub(crate) struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    /// Checks `config` against the machine and against what is being served.
+    /// Checks `config`, which has passed [`Config::check`], against the machine and against what is
+    /// being served.
     pub(crate) fn plan<'a>(&self, config: &'a Config) -> Result<Vec<Planned<'a>>, ConfigError> {
-        config.check()?;
         let (mut all, unchanged) = self.list(config);
         let mut surveys = self.survey(config, &all);
         let served: Vec<FileKey> = self.served_files();

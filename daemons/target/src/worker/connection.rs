@@ -67,7 +67,7 @@ pub(super) struct Connection {
     pub(super) admitted_at_send: u64,
     pub(super) memory: Memory,
     pub(super) receiving: bool,
-    disk_ops: usize,
+    pub(super) disk_ops: usize,
     /// Bytes in buffers for data from the host, and for data from the disk.
     pub(super) inbound_bytes: usize,
     pub(super) outbound_bytes: usize,

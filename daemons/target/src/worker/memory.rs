@@ -109,8 +109,10 @@ impl Connection {
     /// Says whether it has been active since the last call or its socket holds something, and
     /// frees its memory if it is idle.
     pub(super) fn release_if_idle<D: Driver>(&mut self, cx: &mut Context<D>) -> bool {
-        let active =
-            std::mem::take(&mut self.active) || self.awaits_data() || self.outages.needs_sweeps();
+        let active = std::mem::take(&mut self.active)
+            || self.awaits_data()
+            || self.outages.has_refusals()
+            || self.disk_ops > 0;
         if !active {
             self.release_unused();
         }

@@ -31,10 +31,8 @@ impl Outages {
         self.on_disk.capacity() * size_of::<(usize, Instant)>()
     }
 
-    /// Whether the worker must go on sweeping.
-    pub(super) fn needs_sweeps(&self) -> bool {
+    pub(super) fn has_refusals(&self) -> bool {
         self.refused.iter().any(|commands| !commands.is_empty())
-            || self.on_disk.iter().any(|&(count, _)| count > 0)
     }
 
     #[inline]
